@@ -1,0 +1,1 @@
+"""The cupy plugin."""

@@ -1,0 +1,3 @@
+from anycomm._cli import main
+
+main()

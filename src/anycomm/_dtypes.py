@@ -1,0 +1,42 @@
+"""The dtypes and reductions that every backend takes."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+# A dtype's position here is its code in compiled modules and in headers.
+DTYPES = (
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+)
+ITEMSIZE = dict(zip(DTYPES, (1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16), strict=True))
+REDUCTIONS = ("sum", "prod", "min", "max", "avg")
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # slow to import, and most programs never need it
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def reductions_of(dtype: str) -> tuple[str, ...]:
+    if dtype.startswith("complex"):
+        return ("sum", "avg")
+    return REDUCTIONS if "float" in dtype else REDUCTIONS[:-1]

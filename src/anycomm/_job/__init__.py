@@ -1,0 +1,1 @@
+"""The job around a communicator: launchers, rendezvous and the control connection."""

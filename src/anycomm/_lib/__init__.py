@@ -1,0 +1,1 @@
+"""The library: the Communicator and what it is made of."""

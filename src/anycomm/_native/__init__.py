@@ -1,0 +1,1 @@
+"""The compiled hot path: array addresses, the call recorder and the common calls."""

@@ -1,0 +1,1 @@
+"""Conformance checks, benchmarks and reports, for any backend."""
