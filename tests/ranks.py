@@ -1,0 +1,161 @@
+"""Runs a test module's function on real ranks, with a deadline, and checks that nothing is left.
+
+    def body(backend):                       # module level; each rank imports the module
+        with anycomm.init(backend) as comm:
+            return comm.all_gather_object(comm.rank)
+
+    assert ranks.values(body, 2, "shm") == [[0, 1], [0, 1]]
+
+The function's first argument, if it is "mpi", has the ranks started by mpirun.
+"""
+
+import contextlib
+import inspect
+import os
+import pickle
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+CPU_BACKENDS = ("shm", "mpi", "torch-gloo", "paddle-gloo")
+TESTS = Path(__file__).parent
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@dataclass
+class Outcome:
+    returned: bool
+    value: object
+    status: int  # under mpirun, the whole job's
+    output: str
+
+
+def mpirun(n):
+    program = shutil.which("mpirun", path=PATH)
+    assert program, "mpirun is missing; install the development requirements"
+    if not shutil.which("ompi_info", path=str(Path(program).parent)):
+        return [program, "-n", str(n)]
+    loopback = ["--mca", "btl", "self,sm", "--prtemca", "oob_tcp_if_include", "lo"]
+    flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    return [program, *flags, *loopback, "-n", str(n)]
+
+
+def tagged(tag):
+    """The live processes whose environment holds this tag."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if tag.encode() in (entry / "environ").read_bytes():
+                found.append(int(entry.name))
+    return found
+
+
+@contextlib.contextmanager
+def sandbox(env=None):
+    """An environment whose processes must all be gone soon after the block."""
+    tag = uuid.uuid4().hex
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    base = {"ANYCOMM_TEST_TAG": tag, "PATH": PATH, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    try:
+        yield {**os.environ, **base, **(env or {})}
+        limit = time.monotonic() + 5
+        while tagged(tag) and time.monotonic() < limit:
+            time.sleep(0.02)
+        assert not tagged(tag), "processes were left behind"
+    finally:
+        for pid in tagged(tag):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def command(argv, *, env=None, deadline=120, cwd=None):
+    """Run a command line to its end."""
+    with sandbox(env) as environ:
+        return subprocess.run(
+            [str(word) for word in argv],
+            env=environ,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=deadline,
+        )
+
+
+def run(function, n, *args, env=None, deadline=120, start=None):
+    """Each rank's outcome. `start` names the ranks to start, if not all."""
+    start = range(n) if start is None else start
+    with tempfile.TemporaryDirectory() as name, sandbox(env) as environ:
+        folder = Path(name)
+        call = (inspect.getfile(function), function.__name__, args)
+        (folder / "call").write_bytes(pickle.dumps(call))
+        argv = [sys.executable, __file__, name]
+        if args[:1] == ("mpi",):
+            launches = [([*mpirun(n), *argv], {})]
+        else:
+            job = {"WORLD_SIZE": n, "LOCAL_WORLD_SIZE": n, "ANYCOMM_JOB": uuid.uuid4().hex}
+            launches = [(argv, {**job, "RANK": rank, "LOCAL_RANK": rank}) for rank in start]
+        with open(folder / "launcher", "w") as log:
+            processes = [
+                subprocess.Popen(
+                    line,
+                    env={**environ, **{key: str(value) for key, value in extra.items()}},
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                )
+                for line, extra in launches
+            ]
+
+        def output(rank):
+            files = (folder / f"{rank}.log", folder / "launcher")
+            return "".join(file.read_text(errors="replace") for file in files if file.exists())
+
+        limit = time.monotonic() + deadline
+        try:
+            statuses = [process.wait(limit - time.monotonic()) for process in processes]
+        except subprocess.TimeoutExpired:
+            logs = "\n".join(f"--- rank {rank}\n{output(rank)}" for rank in start)
+            raise AssertionError(f"the ranks did not end in {deadline} s\n{logs}") from None
+        outcomes = []
+        for index, rank in enumerate(start):
+            file = folder / f"{rank}.value"
+            value = pickle.loads(file.read_bytes()) if file.exists() else None
+            outcomes.append(
+                Outcome(file.exists(), value, statuses[index % len(statuses)], output(rank))
+            )
+        return outcomes
+
+
+def values(function, n, *args, **options):
+    """What each rank returned. Every rank must end well."""
+    outcomes = run(function, n, *args, **options)
+    logs = "\n".join(f"--- rank {r}: {o.status}\n{o.output}" for r, o in enumerate(outcomes))
+    assert all(outcome.returned and outcome.status == 0 for outcome in outcomes), logs
+    return [outcome.value for outcome in outcomes]
+
+
+def my_rank():
+    names = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK")
+    return next(int(os.environ[name]) for name in names if name in os.environ)
+
+
+def _be_a_rank(folder):
+    log = os.open(folder / f"{my_rank()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+    file, name, args = pickle.loads((folder / "call").read_bytes())
+    value = runpy.run_path(file)[name](*args)
+    (folder / f"{my_rank()}.value").write_bytes(pickle.dumps(value))
+
+
+if __name__ == "__main__":
+    _be_a_rank(Path(sys.argv[1]))
