@@ -1,1 +1,57 @@
-"""The torch plugin."""
+"""PyTorch for anycomm: its tensors, Gloo and NCCL, its groups, and anycomm as its backend."""
+
+import sys
+
+from anycomm.plugin import (
+    Adoption,
+    ArrayAdapter,
+    ArrayInfo,
+    Backend,
+    BackendInfo,
+    Broadcast,
+    Launch,
+    hookimpl,
+)
+from anycomm_torch._available import gloo_unavailable, nccl_unavailable
+
+__all__: list[str] = []
+
+
+def _arrays() -> ArrayAdapter:
+    from anycomm_torch._arrays import TorchArrays
+
+    return TorchArrays()
+
+
+def _gloo() -> type[Backend]:
+    from anycomm_torch._gloo import Gloo
+
+    return Gloo
+
+
+def _nccl() -> type[Backend]:
+    from anycomm_torch._nccl import Nccl
+
+    return Nccl
+
+
+@hookimpl
+def anycomm_arrays() -> list[ArrayInfo]:
+    return [ArrayInfo("torch", 1, _arrays, ("torch.Tensor",), ("cpu", "cuda"))]
+
+
+@hookimpl
+def anycomm_backends() -> list[BackendInfo]:
+    return [
+        BackendInfo("torch-gloo", 1, _gloo, ("cpu",), gloo_unavailable, distributions=("torch",)),
+        BackendInfo("torch-nccl", 1, _nccl, ("cuda",), nccl_unavailable, distributions=("torch",)),
+    ]
+
+
+@hookimpl
+def anycomm_rendezvous(launch: Launch) -> Broadcast | None:
+    if launch.launcher != "torchrun":
+        return None
+    from anycomm_torch._rendezvous import offer
+
+    return offer(launch)

@@ -1,0 +1,157 @@
+"""torch.Tensor as an anycomm array."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from anycomm.plugin import ArrayAdapter, Buffer, Device
+
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_FLOATS = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
+DTYPES = {name: getattr(torch, name) for name in ("bool", *_INTEGERS, *_FLOATS)}
+_KNOWN = frozenset(DTYPES.values())
+_REAL = frozenset(dtype for dtype in _KNOWN if not dtype.is_complex)
+
+# torch has no arithmetic on these. Sums and products wrap to the same bits in the signed type.
+SIGNED = {"uint16": "int16", "uint32": "int32", "uint64": "int64"}
+_KERNELS = {"sum": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.maximum}
+
+_increment_version = torch._C._increment_version
+
+
+def tensor_of(buffer: Buffer, dtype: str = "uint8") -> Any:
+    """A 1-d tensor on the memory of a buffer that is not empty."""
+    if buffer.device == "cpu":
+        return torch.frombuffer(buffer, dtype=DTYPES[dtype])
+    # Given the capsule and not the buffer, torch adds no stream ordering.
+    return torch.from_dlpack(buffer.view(dtype).__dlpack__())
+
+
+def _flaw(tensor: Any) -> str | None:
+    """Why this tensor is not an array in memory, with the fix."""
+    if tensor.is_nested:
+        return "a nested tensor; pass the parts from unbind()"
+    if tensor.layout is not torch.strided:
+        return f"a tensor of layout {tensor.layout}; pass to_dense(), or use an object call"
+    if tensor.is_quantized:
+        return "a quantised tensor; pass dequantize() or int_repr(), or use an object call"
+    if tensor.dtype not in _KNOWN:
+        return f"dtype {tensor.dtype}; convert it, or pass view(torch.uint8) to move its bytes"
+    if tensor.is_meta:
+        return "a meta tensor, which has no data; give it a real device first"
+    try:
+        if tensor.data_ptr() or not tensor.numel():
+            return None
+    except (RuntimeError, ValueError):
+        pass
+    return (
+        f"this {type(tensor).__name__}, which has no memory of its own; "
+        "pass the plain tensor under it, such as a DTensor's to_local()"
+    )
+
+
+def _stream(device: Device, handle: int) -> Any:
+    if handle == 0:
+        return torch.cuda.default_stream(device.index)
+    return torch.cuda.ExternalStream(handle, device.index)
+
+
+@contextmanager
+def _switched(device: Device, stream: int) -> Iterator[None]:
+    # The device first, or leaving the stream makes a context on this thread's former GPU.
+    with torch.cuda.device(device.index), torch.cuda.stream(_stream(device, stream)):
+        yield
+
+
+class CudaEvent:
+    __slots__ = ("_device", "_event")
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._event = torch.cuda.Event()
+        self._event.record(torch.cuda.current_stream(device.index))
+
+    def done(self) -> bool:
+        return bool(self._event.query())
+
+    def order(self, stream: int) -> None:
+        self._event.wait(_stream(self._device, stream))
+
+
+class TorchArrays(ArrayAdapter):
+    def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Any:
+        return torch.empty(shape, dtype=DTYPES[dtype], device=str(device))
+
+    def export(self, array: Any) -> Any:
+        try:  # the fewest calls that prove a tensor ordinary
+            if (
+                array.dtype in _REAL
+                and array.data_ptr()
+                and not (array.is_nested or array.is_neg())
+            ):
+                return array.detach() if array.requires_grad else array
+        except (RuntimeError, ValueError):
+            pass
+        if flaw := _flaw(array):
+            raise TypeError(f"anycomm can't take {flaw}")
+        return None if array.is_conj() or array.is_neg() else array.detach()
+
+    def assign(self, dst: Any, src: Any) -> None:
+        with torch.inference_mode():  # unlike no_grad, this lets an inference tensor be written
+            dst.copy_(src)
+
+    def written(self, array: Any) -> None:
+        _increment_version((array,))
+
+    def requires_grad(self, array: Any) -> bool:
+        return bool(array.requires_grad)
+
+    def require_grad(self, array: Any) -> None:
+        array.requires_grad_()
+
+    def is_plain(self, array: Any) -> bool:
+        return (
+            type(array) is torch.Tensor
+            and (array.is_cpu or array.is_cuda)
+            and not array.__dict__
+            and _flaw(array) is None
+        )
+
+    def device_count(self, kind: str) -> int:
+        return int(torch.cuda.device_count()) if kind == "cuda" else 0
+
+    def bind(self, device: Device) -> None:
+        torch.cuda.set_device(device.index)
+
+    def current_stream(self, device: Device) -> int:
+        return int(torch.cuda.current_stream(device.index).cuda_stream)
+
+    def new_stream(self, device: Device) -> int:
+        return int(
+            torch.cuda.Stream(device.index).cuda_stream
+        )  # from a pool that torch never frees
+
+    def using(self, device: Device, stream: int) -> AbstractContextManager[object]:
+        if torch.cuda.current_device() == device.index and self.current_stream(device) == stream:
+            return nullcontext()
+        return _switched(device, stream)
+
+    def record(self, device: Device) -> CudaEvent:
+        return CudaEvent(device)
+
+    def copy(self, dst: Buffer, src: Buffer) -> None:
+        if src.nbytes:
+            tensor_of(dst).copy_(tensor_of(src))
+
+    def reduce(self, dst: Buffer, src: Buffer, reduction: str) -> bool:
+        dtype = dst.dtype
+        if reduction in ("sum", "prod"):
+            dtype = SIGNED.get(dtype, dtype)
+        if dtype in SIGNED or reduction not in _KERNELS:
+            return False
+        if dst.nbytes:
+            result = tensor_of(dst, dtype)
+            _KERNELS[reduction](result, tensor_of(src, dtype), out=result)
+        return True

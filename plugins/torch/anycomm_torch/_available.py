@@ -1,0 +1,49 @@
+"""Whether each backend can run here, found without importing torch, which takes seconds."""
+
+import re
+from importlib import metadata, util
+from pathlib import Path
+
+_OLDEST = (2, 11)
+
+
+def gloo_unavailable() -> str | None:
+    if _folder() is None:
+        return 'PyTorch is not installed; run pip install "anycomm[torch]"'
+    try:
+        version = metadata.version("torch")
+    except metadata.PackageNotFoundError:  # a source tree on the path
+        return None
+    if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) < _OLDEST:
+        return f'PyTorch {version} is too old; run pip install "torch>=2.11"'
+    return None
+
+
+def nccl_unavailable() -> str | None:
+    folder = _folder()
+    if folder is None or gloo_unavailable():
+        return gloo_unavailable()
+    if not (folder / "lib" / "libtorch_cuda.so").exists():
+        return "this PyTorch is not a CUDA build; install one from https://pytorch.org/get-started"
+    return _gpu_missing()
+
+
+def _folder() -> Path | None:
+    spec = util.find_spec("torch")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _gpu_missing() -> str | None:
+    import ctypes
+
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "no NVIDIA driver (libcuda.so.1); install one, or give the container --gpus all"
+    count = ctypes.c_int()
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if status not in (0, 100):  # 100 is CUDA_ERROR_NO_DEVICE
+        return f"the NVIDIA driver failed to start, with CUDA error {status}; check nvidia-smi"
+    if not count.value:
+        return "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    return None

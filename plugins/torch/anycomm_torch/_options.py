@@ -1,0 +1,29 @@
+"""c10d's option objects, built once each.
+
+With `asyncOp` off, NCCL works on the current stream and not on one of its own. Gloo ignores it.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+REDUCE_OPS = {
+    "sum": dist.ReduceOp.SUM,
+    "prod": dist.ReduceOp.PRODUCT,
+    "min": dist.ReduceOp.MIN,
+    "max": dist.ReduceOp.MAX,
+    "avg": dist.ReduceOp.AVG,
+}
+
+
+@cache
+def options(call: str, reduction: str | None = None, root: int | None = None) -> Any:
+    built = getattr(c10d, f"{call}Options")()
+    built.asyncOp = False
+    if reduction is not None:
+        built.reduceOp = REDUCE_OPS[reduction]
+    if root is not None:
+        built.rootRank = root
+    return built

@@ -1,0 +1,58 @@
+"""The store through which a process group connects. It opens no port and writes no file."""
+
+import json
+from collections.abc import Sequence
+
+import torch.distributed as dist
+
+from anycomm.plugin import Bootstrap
+
+
+class BootstrapStore(dist.Store):  # type: ignore[misc]
+    """Carries a group's addresses over the bootstrap's all-gather.
+
+    Gloo and NCCL connect in rounds, in each of which a rank either sets one key or first asks for
+    one that another rank sets. Each of those is that rank's part in one all-gather.
+    """
+
+    def __init__(self, bootstrap: Bootstrap) -> None:
+        super().__init__()
+        self._bootstrap: Bootstrap | None = bootstrap
+        self._values: dict[str, bytes] = {}
+        self.error: BaseException | None = None
+        """What the bootstrap raised, which torch may report as a RuntimeError of its own."""
+
+    def connected(self) -> None:
+        self._bootstrap = None
+
+    def _round(self, mine: dict[str, str]) -> None:
+        parts = [json.dumps(mine).encode()]
+        if self._bootstrap is not None:
+            try:
+                parts = self._bootstrap.all_gather(parts[0])
+            except BaseException as error:
+                self.error = error
+                raise
+        for part in parts:
+            for key, value in json.loads(part).items():
+                self._values[key] = bytes.fromhex(value)
+
+    def set(self, key: str, value: bytes) -> None:
+        self._round({key: value.hex()})
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._values[key]
+
+    def wait(self, keys: Sequence[str], timeout: object = None) -> None:
+        if not self.check(keys):
+            self._round({})
+        if not self.check(keys):
+            raise RuntimeError(f"torch asked for {list(keys)}, which no rank has set")
+
+    def check(self, keys: Sequence[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def clone(self) -> object:
+        # NCCL's monitor thread polls a clone, and must not need the GIL for that.
+        return dist.HashStore()
