@@ -1,0 +1,127 @@
+"""Reaches other hosts through a store that torch already runs: torchrun's, or the user's."""
+
+import atexit
+import hashlib
+import importlib.util
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+from anycomm import CommError, CommTimeoutError
+from anycomm.plugin import Broadcast, Launch
+
+
+def offer(launch: Launch) -> Broadcast | None:
+    """Either store holds MASTER_PORT, so the core could not listen there itself."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and launch.launcher == "torchrun":
+        if launch.address is None or importlib.util.find_spec("torch") is None:
+            return None
+        import torch.distributed
+
+        host, port = launch.address
+        return _through(
+            lambda: torch.distributed.TCPStore(host, port, timeout=timedelta(minutes=5)), launch
+        )
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not dist.is_available() or not dist.is_initialized():
+        return None
+    if dist.get_world_size() != launch.size:
+        return None
+    return _through(dist.distributed_c10d._get_default_store, launch)
+
+
+def _through(connect: Callable[[], Any], launch: Launch) -> Broadcast:
+    def broadcast(key: str, data: bytes | None, timeout: float) -> bytes:
+        return _Exchange(connect, launch, key, data).result(timeout)
+
+    return broadcast
+
+
+class _Exchange(threading.Thread):
+    """A thread, as a store's calls can't be interrupted.
+
+    torchrun's store outlives a restart, and its nodes may count restarts differently. So a value
+    is believed only once its pulse moves, which rank 0 keeps up until every rank has read it.
+    """
+
+    def __init__(
+        self, connect: Callable[[], Any], launch: Launch, key: str, data: bytes | None
+    ) -> None:
+        super().__init__(name="anycomm-store", daemon=True)
+        self._connect, self._launch, self._key, self._data = connect, launch, key, data
+        self._connected = False
+        self._error: Exception | None = None
+        self._done = threading.Event()
+        self._cancelled = threading.Event()
+        self._limit = 0.0
+
+    def result(self, timeout: float) -> bytes:
+        self._limit = time.monotonic() + timeout
+        atexit.register(self._cancel)
+        self.start()
+        try:
+            self._done.wait(min(timeout, threading.TIMEOUT_MAX))
+        finally:
+            if not self._done.is_set():
+                self._cancelled.set()
+        where = "{}:{}".format(*self._launch.address) if self._launch.address else "rank 0"
+        if self._error or not self._connected:
+            reason = str(self._error or f"no answer in {timeout:.3g} s").partition("\n")[0]
+            raise CommError(
+                f"rank {self._launch.rank} can't use torch's store at {where} ({reason}); check "
+                "that this name resolves and the port is open, or set ANYCOMM_ADDR=host:port"
+            )
+        if self._data is None:
+            raise CommTimeoutError(
+                f"rank 0 did not reach init within {timeout:.3g} s; check that it was started "
+                "and calls init",
+                [0],
+            )
+        return self._data
+
+    def run(self) -> None:
+        try:
+            store = self._connect()
+            self._connected = True
+            if self._data is None:
+                self._read(store)
+            else:
+                self._write(store, self._data)
+        except Exception as error:
+            self._error = error
+        self._done.set()
+        atexit.unregister(self._cancel)
+
+    def _write(self, store: Any, data: bytes) -> None:
+        store.set(f"{self._key}/data", data)
+        self._done.set()
+        for _ in self._ticks():
+            store.add(f"{self._key}/pulse", 1)
+            if store.add(self._readers(data), 0) >= self._launch.size - 1:
+                return
+
+    def _read(self, store: Any) -> None:
+        before = store.add(f"{self._key}/pulse", 0)
+        for _ in self._ticks():
+            if store.add(f"{self._key}/pulse", 0) != before:
+                self._data = data = bytes(store.get(f"{self._key}/data"))
+                store.add(self._readers(data), 1)
+                return
+
+    def _readers(self, data: bytes) -> str:
+        return f"{self._key}/readers/{hashlib.sha256(data).hexdigest()}"
+
+    def _ticks(self) -> Iterator[None]:
+        pause = 0.002
+        while time.monotonic() < self._limit and not self._cancelled.wait(pause):
+            yield
+            pause = min(pause * 1.2, 0.2)
+
+    def _cancel(self) -> None:
+        """A thread that returns from torch while Python shuts down aborts the process."""
+        self._cancelled.set()
+        self.join(0.5)

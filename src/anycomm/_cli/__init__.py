@@ -1,0 +1,67 @@
+"""The `anycomm` command."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+import anycomm
+from anycomm._cli.backends import backends
+from anycomm._cli.common import UsageError, fail
+from anycomm._cli.run import run
+from anycomm._job.launch import LaunchError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(backends)
+app.command(context_settings={"allow_interspersed_args": False})(run)
+for _module, _name in (
+    ("check", "check"),
+    ("bench", "bench"),
+    ("doctor", "doctor"),
+    ("report", "report"),
+    ("report", "compare"),
+):
+    if importlib.util.find_spec(f"anycomm._cli.{_module}"):
+        app.command()(getattr(importlib.import_module(f"anycomm._cli.{_module}"), _name))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"anycomm {anycomm.__version__}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Collective communication on any backend: start ranks, check them and measure them."""
+
+
+def main() -> NoReturn:
+    try:
+        status = app(sys.argv[1:] or ["--help"], prog_name="anycomm", standalone_mode=False)
+        sys.stdout.flush()
+    except (UsageError, anycomm.BackendUnavailableError, LaunchError) as error:
+        fail(str(error), 2)
+    except anycomm.CommError as error:
+        fail(f"{type(error).__name__}: {error}", 1, every_rank=True)
+    except (KeyboardInterrupt, typer.Abort):
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit complains again
+        status = 1
+    except Exception as error:
+        # Known by shape: the parser's errors are click's or typer's own, by version.
+        if not hasattr(error, "format_message"):
+            raise
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "anycomm"
+        fail(f"{error.format_message()} See `{command} --help`.", 2)
+    sys.exit(status if isinstance(status, int) else 0)

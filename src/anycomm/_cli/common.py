@@ -1,0 +1,101 @@
+"""What the commands share: errors, the choice of backends, and starting their own ranks."""
+
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterable
+from typing import NoReturn
+
+from anycomm._errors import BackendUnavailableError
+from anycomm._job import spawn
+from anycomm._job.launch import ALONE, LaunchError, detect
+from anycomm.plugin._hooks import BackendInfo, Launch
+from anycomm.plugin._registry import registry, why_unavailable
+
+# These end the whole job as soon as one rank fails.
+_IMPATIENT = ("openmpi", "torchrun", "paddle")
+
+
+class UsageError(Exception):
+    """The command line asks for something impossible. Shown as one line, with exit status 2."""
+
+
+def fail(message: str, status: int, *, every_rank: bool = False) -> NoReturn:
+    """Print an error, on rank 0 alone if all ranks have it, and exit."""
+    try:
+        launch = detect()
+    except LaunchError:
+        launch = ALONE
+    if launch.rank == 0:
+        print(f"anycomm: {message}", file=sys.stderr)
+    elif every_rank or launch.launcher in _IMPATIENT:
+        if not every_rank:
+            time.sleep(10)  # lets rank 0 speak and end the job; if it doesn't, the error is ours
+        print(f"anycomm: rank {launch.rank}: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+def choose_backends(option: str | None, device: str | None) -> list[BackendInfo]:
+    """Those that `--backend` names, else all that this job can use on that device."""
+    if device is not None and not re.fullmatch(r"cpu|(?!cpu:)[a-z][a-z0-9_]*(:\d+)?", device):
+        raise UsageError(f"--device takes cpu, cuda or kind:N, not {device!r}")
+    if option is not None:
+        names = dict.fromkeys(filter(None, map(str.strip, option.split(","))))
+        if not names:
+            raise UsageError("--backend needs a name; `anycomm backends` lists them")
+        return [registry().backend(name) for name in names]
+    launch = detect()
+    chosen = [
+        entry.info
+        for entry in registry().backends
+        if entry.info
+        and (device is None or device.partition(":")[0] in entry.info.memory)
+        and not why_unavailable(entry)
+        and not why_unsuited(entry.info, launch)
+    ]
+    if not chosen:
+        where = f" for the device {device}" if device else ""
+        raise BackendUnavailableError(
+            f"no backend is available{where} in this job; `anycomm backends` gives the reasons"
+        )
+    return sorted(chosen, key=lambda info: (not info.one_host, not info.needs_mpirun))
+
+
+def why_unsuited(info: BackendInfo, launch: Launch) -> str | None:
+    """Why an installed backend can't serve a job started this way."""
+    if info.one_host and launch.local_size not in (None, launch.size):
+        return "it reaches one host, and this job spans several"
+    if not info.needs_mpirun or launch.launcher in ("openmpi", "mpich"):
+        return None
+    if launch.size == 1:
+        return None if spawn.find_mpirun() else "there is no mpirun on PATH"
+    if launch.launcher == "slurm" and ("PMI_RANK" in os.environ or "PMIX_RANK" in os.environ):
+        return None
+    return "it needs ranks that were started by mpirun"
+
+
+def relaunch(n: int | None, backends: Iterable[BackendInfo]) -> int | None:
+    """Run this command line on n ranks and give its status; None if this process is a rank."""
+    if n is not None and n < 1:
+        raise UsageError(f"-n must be at least 1, not {n}")
+    launch = detect()
+    if n is None or n == launch.size:
+        return None
+    if launch.size > 1:
+        raise UsageError(f"-n is {n}, but the launcher started {launch.size} ranks; leave -n out")
+    mpi = any(info.needs_mpirun for info in backends)
+    # The ranks search the working directory for modules only if this process did.
+    flags = [] if sys.argv[0].endswith("__main__.py") else ["-P"]
+    argv = [sys.executable, *flags, "-m", "anycomm", *sys.argv[1:]]
+    return spawn.run(argv, n, mpi=mpi, env=_terminal() if mpi else None)
+
+
+def _terminal() -> dict[str, str]:
+    """Tells rich where the output ends up, as mpirun puts its own pipe or terminal in between."""
+    terminal = sys.stdout.isatty()
+    found = {"TTY_COMPATIBLE": str(int(terminal))}
+    if terminal:
+        found["COLUMNS"] = str(shutil.get_terminal_size().columns)
+    return {name: value for name, value in found.items() if name not in os.environ}

@@ -1,0 +1,53 @@
+"""`anycomm run`."""
+
+import os
+import shutil
+import sys
+from typing import Annotated
+
+import typer
+
+from anycomm._cli.common import UsageError
+from anycomm._job import spawn
+from anycomm.plugin._registry import registry
+
+
+def run(
+    command: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SCRIPT [ARGS]...", help="A Python script, or any program, and its arguments."
+        ),
+    ],
+    n: Annotated[int, typer.Option("-n", "--ranks", help="How many ranks to start.")],
+    backend: Annotated[
+        str | None, typer.Option(help="The backend that anycomm.init() takes when given none.")
+    ] = None,
+    module: Annotated[
+        bool, typer.Option("-m", "--module", help="SCRIPT is a module, as in python -m.")
+    ] = False,
+) -> None:
+    """Start ranks on this host, through mpirun if the backend needs it."""
+    if n < 1:
+        raise UsageError(f"-n must be at least 1, not {n}")
+    name = os.environ.get("ANYCOMM_BACKEND") if backend is None else backend
+    mpi = bool(name or backend is not None) and registry().backend(name or "").needs_mpirun
+    argv = [sys.executable, "-m", *command] if module else _program(command)
+    env = {"ANYCOMM_BACKEND": name} if name else {}
+    try:
+        status = spawn.run(argv, n, mpi=mpi, env=env, name_failure=True)
+    except OSError as error:
+        raise UsageError(f"can't start {argv[0]}: {error.strerror}") from None
+    raise typer.Exit(status)
+
+
+def _program(command: list[str]) -> list[str]:
+    first, *rest = command
+    if os.path.isfile(first):
+        if first.endswith(".py") or not os.access(first, os.X_OK):
+            return [sys.executable, *command]
+        return [os.path.abspath(first), *rest]
+    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    if found := shutil.which(first, path=path):
+        return [found, *rest]
+    raise UsageError(f"there is no script or program {first!r}; for a module, put -m before it")

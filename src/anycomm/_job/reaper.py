@@ -1,0 +1,41 @@
+"""Ends the sessions of a job's ranks. As a script it does so once its input closes.
+
+The launcher holds the other end of that pipe, so the ranks end even if it is killed outright.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Collection
+
+
+def members(sessions: Collection[int]) -> list[int]:
+    """The live processes in these sessions."""
+    found = []
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) in sessions:
+                with open(f"/proc/{pid}/stat", "rb") as file:
+                    if file.read().rpartition(b")")[2].split()[:1] != [b"Z"]:
+                        found.append(pid)
+    return found
+
+
+def end(sessions: Collection[int], patience: float = 3.0) -> None:
+    """Ask first, so that mpirun removes its files, and then insist."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        limit = time.monotonic() + patience
+        told = set()
+        while (alive := members(sessions)) and time.monotonic() < limit:
+            for pid in alive:
+                if pid not in told:
+                    told.add(pid)
+                    with contextlib.suppress(OSError):
+                        os.kill(pid, number)
+            time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    end({int(word) for word in sys.stdin.read().split()})
