@@ -1,0 +1,96 @@
+"""Simulated GPUs and a strict NCCL, on host memory, under the real CuPy. See README.md here.
+
+ranks.values(body, 2, env=standin.env())
+"""
+
+import ctypes
+import fcntl
+import hashlib
+import os
+import subprocess
+import sysconfig
+from functools import cache
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+NO_KERNEL = "needs a CUDA kernel, which the stand-in can't run"
+_LIBRARIES = {
+    "libcuda.so.1": ("device.cpp", "arithmetic.cpp"),
+    "libnccl.so.2": ("nccl.cpp", "links.cpp"),
+    "bindings.so": ("bindings.cpp",),
+}
+
+
+@cache
+def build():
+    """The folder of the compiled libraries, which is kept until their source changes."""
+    source, include = HERE / "native", sysconfig.get_path("include")
+    digest = hashlib.sha256(include.encode())
+    for file in sorted(source.iterdir()):
+        digest.update(file.read_bytes())
+    folder = HERE.parents[1] / "build" / "standin" / digest.hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "complete").exists():
+            for name, files in _LIBRARIES.items():
+                flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", f"-I{include}"]
+                link = [f"-Wl,-soname,{name},-rpath,$ORIGIN", "-o", folder / name]
+                needs = [] if name == "libcuda.so.1" else [folder / "libcuda.so.1"]
+                compiler = os.environ.get("CXX", "c++")
+                subprocess.run([compiler, *flags, *files, *needs, *link], cwd=source, check=True)
+            (folder / "complete").touch()
+    return folder
+
+
+def env(devices=8, *, kernels=False, host_visible=False, silent=False):
+    """The variables that put a process, and those it starts, on the stand-in."""
+
+    def prepend(name, *folders):
+        return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)]))
+
+    return {
+        "PYTHONPATH": prepend("PYTHONPATH", HERE / "site", HERE.parent),
+        "LD_LIBRARY_PATH": prepend("LD_LIBRARY_PATH", build()),
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(devices))),
+        "STANDIN_BUILD": str(build()),
+        "STANDIN_DEVICES": str(devices),
+        "STANDIN_KERNELS": str(int(kernels)),
+        "STANDIN_HOST_VISIBLE": str(int(host_visible)),
+        "STANDIN_SILENT": str(int(silent)),
+    }
+
+
+# The rest is for a process that runs on the stand-in.
+
+
+@cache
+def library(name="libcuda.so.1"):
+    return ctypes.CDLL(os.path.join(os.environ["STANDIN_BUILD"], name))
+
+
+def count(name):
+    """Calls so far of an NCCL function, or of `launch`, `memcpy`, `kernel` or `synchronize` (those
+    that block the host); or the `bytes`, `events` or `communicators` that are alive."""
+    library().standin_counter.restype = ctypes.c_long
+    return library().standin_counter(name.encode())
+
+
+def contexts():
+    """The devices on which this process has made a context."""
+    return [device for device in range(63) if count("devices") >> device & 1]
+
+
+def faults():
+    """The races and bad addresses found so far."""
+    library().standin_faults.restype = ctypes.c_char_p
+    return library().standin_faults().decode().splitlines()
+
+
+def fail(call, status, after=0):
+    """Make `call` fail once, after that many successes.
+
+    It is an NCCL function, `kernel` for an asynchronous NCCL error, or `query` for a CUDA error
+    that a wait finds, and that then lasts.
+    """
+    library().standin_inject(call.encode(), status, after)
