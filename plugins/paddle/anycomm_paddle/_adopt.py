@@ -1,0 +1,43 @@
+"""Start-up through a Paddle `Group` that the user already has."""
+
+from typing import Any
+
+import numpy as np
+
+from anycomm.plugin import Adoption, BackendUnavailableError
+from anycomm_paddle._library import paddle
+
+
+def adopt(group: Any) -> Adoption:
+    if group.rank < 0:
+        raise ValueError(
+            f"this process is not in the Paddle group of ranks {group.ranks}; "
+            "only its members may adopt it"
+        )
+    place = paddle.framework._current_expected_place_()
+    if group.nranks == 1:  # Paddle makes no process group for it
+        library = "NCCL" if place.is_gpu_place() else "GLOO"
+    elif group.process_group is None:
+        raise ValueError("this Paddle group belongs to a static graph; adopt one from dynamic mode")
+    else:
+        library = group.process_group.name()
+    if library == "GLOO":
+        backend, device, place = "paddle-gloo", "cpu", paddle.CPUPlace()
+    elif library != "NCCL":
+        raise BackendUnavailableError(
+            f"a Paddle group on {library} can't be adopted, only Gloo or NCCL; use anycomm.init"
+        )
+    elif place.is_gpu_place():
+        backend, device = "paddle-nccl", f"cuda:{place.get_device_id()}"
+    else:
+        raise ValueError("to adopt a Paddle NCCL group, first call paddle.set_device for its GPU")
+
+    def all_gather(data: bytes) -> list[bytes]:
+        if group.nranks == 1 or not data:  # an empty all_gather ends the process
+            return [data] * int(group.nranks)
+        mine = np.frombuffer(data, np.uint8)
+        rows = paddle.to_tensor(np.tile(mine, group.nranks), place=place)
+        group.process_group.all_gather_into_tensor(rows, paddle.to_tensor(mine, place=place), True)
+        return [row.tobytes() for row in rows.numpy().reshape(group.nranks, -1)]
+
+    return Adoption(group.rank, group.nranks, backend, device, all_gather)

@@ -1,0 +1,89 @@
+"""Paddle's streams and events, by the runtime's handles."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, final
+
+from anycomm.plugin import Buffer, Device
+from anycomm_paddle._library import core, paddle
+from anycomm_paddle._tensors import place_of, tensor_of
+
+# Paddle keeps a bare pointer to the current stream's object, so these are never dropped.
+_streams: dict[tuple[int, int], Any] = {}
+# The current device and stream are the process's in Paddle, not the thread's.
+_switching = threading.RLock()
+
+
+def _stream(index: int, handle: int) -> Any:
+    if (index, handle) not in _streams:
+        _streams[index, handle] = (
+            core._get_stream_from_external(handle, index)
+            if handle
+            else core._get_legacy_default_stream(index)
+        )
+    return _streams[index, handle]
+
+
+def bind(device: Device) -> None:
+    paddle.device.set_device(place_of(device))
+    core.set_cuda_current_device_id(device.index)  # set_device leaves this to the next kernel
+
+
+def current_stream(device: Device) -> int:
+    with _switching:
+        return int(core._get_current_stream(device.index).cuda_stream)
+
+
+def new_stream(device: Device) -> int:
+    with using(device, current_stream(device)):  # a stream is made on the current device
+        stream = core.CUDAStream(device.index, 2)  # normal priority, and non-blocking
+    _streams[device.index, stream.cuda_stream] = stream
+    return int(stream.cuda_stream)
+
+
+@contextlib.contextmanager
+def using(device: Device, stream: int) -> Iterator[None]:
+    index = device.index
+    with _switching, contextlib.ExitStack() as undo:
+        place = paddle.framework._current_expected_place_()
+        if not (place.is_gpu_place() and place.get_device_id() == index):
+            undo.callback(paddle.device.set_device, place)
+            paddle.device.set_device(place_of(device))
+        # Not undone: a new thread starts on GPU 0, and going back would make a context there.
+        core.set_cuda_current_device_id(index)
+        before = core._get_current_stream(index)
+        if before.cuda_stream != stream:
+            core._set_current_stream(_stream(index, stream))
+            undo.callback(core._set_current_stream, before)
+        yield
+
+
+@final
+class Event:
+    """The point that the device's current stream has been given work up to."""
+
+    __slots__ = ("_event", "_index")
+
+    def __init__(self, device: Device) -> None:
+        self._index = device.index
+        self._event = core.CUDAEvent()
+        self._event.record(core._get_current_stream(device.index))
+
+    def done(self) -> bool:
+        return bool(self._event.query())
+
+    def order(self, stream: int) -> None:
+        _stream(self._index, stream).wait_event(self._event)
+
+
+def copy(dst: Buffer, src: Buffer) -> None:
+    if not dst.nbytes:
+        return
+    # A blocking copy would run on the legacy stream, unordered with the current one.
+    tensor_of(dst.view("uint8")).copy_(tensor_of(src.view("uint8")), False)
+    if (dst.device == "cpu") != (src.device == "cpu"):
+        copied = Event(src.device if dst.device == "cpu" else dst.device)
+        while not copied.done():  # Paddle's own wait holds the GIL
+            time.sleep(0)

@@ -1,0 +1,154 @@
+"""The `paddle-gloo` backend."""
+
+import ctypes
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from anycomm.plugin import Bootstrap, Buffer, Device, Handle, Transfer
+from anycomm_paddle import _sockets, _store
+from anycomm_paddle._backend import ProcessGroupBackend
+from anycomm_paddle._library import core, environment
+from anycomm_paddle._mesh import building
+from anycomm_paddle._tensors import tensor_of
+
+_LARGEST_GATHER = 1 << 16  # Paddle's gather copies the whole result twice, on every rank
+_LONGEST_ABORT = 2.0  # seconds
+
+
+def _scratch(nbytes: int, dtype: str = "uint8") -> Buffer:
+    memory = np.empty(nbytes, np.uint8)
+    return Buffer(memory.ctypes.data, nbytes, owner=memory, dtype=dtype)
+
+
+@cache
+def _every_byte() -> int:
+    file = os.memfd_create("anycomm-bytes")
+    os.write(file, bytes(range(256)))
+    return file
+
+
+def _writable(buffer: Buffer) -> bool:
+    """Asks the kernel to write the first byte's own value over it."""
+    first = memoryview(buffer)[:1]
+    try:
+        os.preadv(_every_byte(), [first], first[0])
+    except OSError:
+        return False
+    return True
+
+
+class Gloo(ProcessGroupBackend):
+    blocking = True
+    max_wait = 30.0  # Paddle ignores every timeout it is given
+
+    collectives = frozenset(
+        {"barrier", "all_gather", "broadcast", "all_reduce", "reduce", "gather", "scatter"}
+    )
+    # Paddle reduces float16 wrongly, and ends the process on int16.
+    dtypes = frozenset({"int8", "uint8", "int32", "int64", "bfloat16", "float32", "float64"})
+    reductions = frozenset({"sum", "prod", "min", "max"})
+
+    def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
+        super().__init__(rank, size, device, bootstrap)
+        # Left to itself, Gloo looks the host's name up. Across hosts the user may know better.
+        chosen = None if bootstrap.one_host else os.environ.get("GLOO_SOCKET_IFNAME")
+        self._interface = chosen or bootstrap.interface
+        self._groups = self._mesh.groups
+        self._inside: list[None] = []  # an item for each thread that is in Paddle
+        self._aborted = False
+
+    def _group(self, pair: tuple[int, int] | None = None) -> Any:
+        # Paddle tags a message with the group's count of calls, so a group that carries messages
+        # must carry nothing else, and only one way.
+        if pair not in self._groups:
+            self._groups[pair] = self._guarded(self._build, pair)
+        return self._groups[pair]
+
+    def _build(self, pair: tuple[int, int] | None) -> Any:
+        ranks = pair or range(self.size)
+        with self._mesh.build("{}>{}".format(*pair) if pair else "all", ranks) as (store, gid):
+            before = _sockets.open_sockets()
+            trainer = os.environ.get("PADDLE_TRAINER_ID", str(self.rank))
+            with environment({"GLOO_SOCKET_IFNAME": self._interface, "PADDLE_TRAINER_ID": trainer}):
+                group = core.ProcessGroupGloo.create(store, ranks.index(self.rank), len(ranks), gid)
+            opened = _sockets.open_sockets() - before
+            self._mesh.connections += _sockets.announced(opened, store.get(_store.EVERYTHING))
+        return group
+
+    def _guarded(self, function: Callable[..., Any], *args: Any) -> Any:
+        self._inside.append(None)
+        try:
+            if building.locked():  # every call reads a table that building a group rearranges
+                with building:
+                    pass
+            if self._aborted:
+                raise ConnectionError("the channel was aborted")
+            return function(*args)
+        except RuntimeError as error:
+            if "TIMEOUT self_rank" in str(error):  # Paddle's word for the end of a stream
+                raise ConnectionError("a peer closed its Gloo connection") from error
+            raise
+        finally:
+            self._inside.pop()
+
+    def _call(self, stream: int, method: str, *args: Any) -> None:
+        self._guarded(getattr(self._group(), method), *args, True)
+
+    def _copy(self, dst: Buffer, src: Buffer, stream: int) -> None:
+        ctypes.memmove(dst.address, src.address, src.nbytes)
+
+    def _duplicate(self, buffer: Buffer) -> Buffer:
+        copy = _scratch(buffer.nbytes, buffer.dtype)
+        self._copy(copy, buffer, 0)
+        return copy
+
+    def post(self, sends: Sequence[Transfer], recvs: Sequence[Transfer], stream: int) -> None:
+        for buffer, peer in sends:
+            self._guarded(self._group((self.rank, peer)).send, tensor_of(buffer), 1, True)
+        for buffer, peer in recvs:
+            self._guarded(self._group((peer, self.rank)).recv, tensor_of(buffer), 0, True)
+
+    def abort(self) -> None:
+        # A thread that comes back from Paddle while Python is exiting aborts the process.
+        self._aborted = True
+        limit = time.monotonic() + _LONGEST_ABORT
+        super().abort()
+        while self._inside and time.monotonic() < limit:
+            time.sleep(0.005)
+            super().abort()
+
+    def supports(self, op: str, dtype: str, reduction: str | None, nbytes: int) -> bool:
+        if op == "gather" and nbytes > _LARGEST_GATHER:
+            return False
+        return super().supports(op, dtype, reduction, nbytes)
+
+    def barrier(self, stream: int, block: bool) -> None:
+        self._guarded(self._group().barrier)
+
+    def broadcast(self, x: Buffer, root: int, stream: int, block: bool) -> Handle | None:
+        if self.rank == root and not _writable(x):  # Gloo copies the root's buffer onto itself
+            x = self._duplicate(x)
+        return super().broadcast(x, root, stream, block)
+
+    def reduce(
+        self, x: Buffer, out: Buffer | None, reduction: str, root: int, stream: int, block: bool
+    ) -> Handle | None:
+        if out is None:  # Gloo leaves partial results in every rank's input
+            x = self._duplicate(x)
+        return super().reduce(x, out, reduction, root, stream, block)
+
+    def gather(self, x: Buffer, out: Buffer | None, root: int, stream: int, block: bool) -> None:
+        if out is None:  # Paddle writes to it on every rank
+            out = _scratch(x.nbytes * self.size)
+        rows = [tensor_of(row) for row in self._rows(out)]
+        self._call(stream, "gather", tensor_of(x), rows, root)
+
+    def scatter(self, x: Buffer | None, out: Buffer, root: int, stream: int, block: bool) -> None:
+        self._call(
+            stream, "scatter_tensor", tensor_of(out), tensor_of(out if x is None else x), root
+        )

@@ -1,0 +1,90 @@
+"""The process groups of one channel, and their reuse.
+
+Paddle never frees a group, with its threads, sockets and GPU memory. So a closed channel's groups
+wait here for the next channel among the same processes.
+"""
+
+import contextlib
+import itertools
+import json
+import secrets
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from anycomm.plugin import Bootstrap
+from anycomm_paddle import _sockets, _store
+
+_MOST_OFFERED = 64
+_gids = itertools.count(1_000_000_007)  # far above the ids that Paddle gives the user's groups
+_serials = itertools.count()
+_idle: dict[tuple[object, ...], list["Mesh"]] = {}
+_idle_lock = threading.Lock()
+
+building = threading.Lock()
+"""Held while a group is built, because Paddle registers it in tables that have no lock."""
+
+
+class Member(NamedTuple):
+    store: _store.Address
+    """Also tells processes apart."""
+    device: str
+
+
+@dataclass
+class Mesh:
+    name: str
+    kind: str
+    members: tuple[Member, ...]
+    rank: int
+    serial: int = field(default_factory=lambda: next(_serials))
+    groups: dict[tuple[int, int] | None, Any] = field(default_factory=dict)
+    connections: list[_sockets.Descriptor] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def build(self, label: str, ranks: Sequence[int]) -> Iterator[tuple[Any, int]]:
+        """The store and the id for a new group of these ranks, which all call this together."""
+        gid = next(_gids)
+        host, name = self.members[ranks[0]].store, f"{self.name}/{label}"
+        with _store.meet(host, name, len(ranks), gid, self.connections) as store:
+            # The members take their locks in one order for all groups, and only when all are
+            # here, so that building several groups at once can't deadlock.
+            turn = sorted(ranks, key=self.members.__getitem__).index(self.rank)
+            store.set(f"here {turn}", "yes")
+            for key in [f"locked {turn - 1}"] if turn else [f"here {n}" for n in range(len(ranks))]:
+                store.wait(key)
+            with building:
+                store.set(f"locked {turn}", "yes")
+                store.wait(f"locked {len(ranks) - 1}")
+                yield store, gid
+
+    def release(self) -> None:
+        """Offer the groups, which must be idle and sound, to a later channel."""
+        _keep([self])
+
+
+def _keep(meshes: list[Mesh]) -> None:
+    with _idle_lock:
+        for mesh in meshes:
+            _idle.setdefault((mesh.kind, mesh.members), []).append(mesh)
+
+
+def acquire(kind: str, rank: int, device: str, bootstrap: Bootstrap) -> Mesh:
+    """The oldest mesh that every rank has idle, or else a new one. Collective."""
+
+    def gather(value: object) -> list[Any]:
+        return [json.loads(data) for data in bootstrap.all_gather(json.dumps(value).encode())]
+
+    cards = gather([_store.serve(bootstrap.address), device, secrets.token_hex(8)])
+    members = tuple(Member(_store.Address(*store), device) for store, device, _ in cards)
+    with _idle_lock:
+        idle = sorted(_idle.pop((kind, members), []), key=lambda mesh: mesh.serial)
+    try:
+        offers = gather([mesh.name for mesh in idle[:_MOST_OFFERED]])
+        for name in offers[0]:
+            if all(name in offer for offer in offers):
+                return idle.pop([mesh.name for mesh in idle].index(name))
+        return Mesh(cards[0][2], kind, members, rank)
+    finally:
+        _keep(idle)
