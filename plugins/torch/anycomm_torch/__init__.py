@@ -8,13 +8,25 @@ from anycomm.plugin import (
     ArrayInfo,
     Backend,
     BackendInfo,
+    BackendUnavailableError,
     Broadcast,
     Launch,
     hookimpl,
 )
 from anycomm_torch._available import gloo_unavailable, nccl_unavailable
 
-__all__: list[str] = []
+__all__ = ["register"]
+
+
+def register() -> None:
+    """Make `"anycomm"` a backend of `torch.distributed`, for CPU tensors."""
+    if reason := gloo_unavailable():
+        raise BackendUnavailableError(reason)
+    import torch.distributed as dist
+
+    from anycomm_torch._distributed.start import create
+
+    dist.Backend.register_backend("anycomm", create, devices=["cpu"])
 
 
 def _arrays() -> ArrayAdapter:
@@ -49,9 +61,16 @@ def anycomm_backends() -> list[BackendInfo]:
 
 
 @hookimpl
-def anycomm_rendezvous(launch: Launch) -> Broadcast | None:
-    if launch.launcher != "torchrun":
+def anycomm_adopt(obj: object) -> Adoption | None:
+    if "torch.distributed" not in sys.modules:  # then nothing can be one of its groups
         return None
+    from anycomm_torch._adopt import adoption
+
+    return adoption(obj)
+
+
+@hookimpl
+def anycomm_rendezvous(launch: Launch) -> Broadcast | None:
     from anycomm_torch._rendezvous import offer
 
     return offer(launch)

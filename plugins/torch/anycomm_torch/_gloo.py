@@ -23,13 +23,11 @@ _GRACE = 1.0
 
 
 class Gloo(GroupBackend):
+    """The core's algorithms stand in for two of Gloo's calls: reduce overwrites the other ranks'
+    inputs, and reduce_scatter is an all_reduce of a copy."""
+
     blocking = True
     _kind = "GLOO"
-    # The core's algorithms stand in for reduce, which overwrites the other ranks' inputs, and for
-    # reduce_scatter, which is an all_reduce of a copy.
-    _native = frozenset(
-        ("barrier", "broadcast", "all_gather", "all_to_all", "gather", "scatter", "all_reduce")
-    )
 
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         self._inside: list[None] = []  # an entry for each thread that is in the library
@@ -67,7 +65,7 @@ class Gloo(GroupBackend):
         return self._run(stream, lambda: [self._group.barrier(options("Barrier"))])
 
     def all_gather(self, x: Buffer, out: Buffer, stream: int, block: bool) -> Handle | None:
-        # Gloo's own gathers into a new buffer and copies out of it, which takes three times as long.
+        # Gloo's own gathers into a new buffer and copies out of it, at a third of the speed.
         mine = tensor_of(x)
         sends = [(mine, peer) for peer in self._peers]
         return self._run(stream, self._spread, sends, self._rows(out), self._row(out, self.rank), x)

@@ -34,7 +34,9 @@ class GroupBackend(Backend):
     """Each call is a function that starts the library's work, which `_run` sees through."""
 
     arrays = "torch"
-    _native: frozenset[str]
+    _native = frozenset(
+        ("barrier", "broadcast", "all_gather", "all_to_all", "gather", "scatter", "all_reduce")
+    )
     _kind: str
 
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:

@@ -23,6 +23,7 @@ class BootstrapStore(dist.Store):  # type: ignore[misc]
         """What the bootstrap raised, which torch may report as a RuntimeError of its own."""
 
     def connected(self) -> None:
+        """Keep later keys local: NCCL's watchdog sets one after an error, on one rank alone."""
         self._bootstrap = None
 
     def _round(self, mine: dict[str, str]) -> None:
@@ -52,7 +53,3 @@ class BootstrapStore(dist.Store):  # type: ignore[misc]
 
     def check(self, keys: Sequence[str]) -> bool:
         return all(key in self._values for key in keys)
-
-    def clone(self) -> object:
-        # NCCL's monitor thread polls a clone, and must not need the GIL for that.
-        return dist.HashStore()

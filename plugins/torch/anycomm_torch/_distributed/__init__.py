@@ -1,0 +1,1 @@
+"""anycomm as a backend of torch.distributed."""

@@ -1,0 +1,246 @@
+"""The ProcessGroup that `init_process_group("anycomm")` gives."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+import anycomm
+from anycomm_torch._distributed.tensors import (
+    Copies,
+    deliver,
+    flat,
+    flat_output,
+    listed,
+    only,
+    rows,
+    split,
+    stacked,
+)
+from anycomm_torch._distributed.work import DONE, TorchWork, seconds
+from anycomm_torch._options import REDUCE_OPS
+
+Tensors = Sequence[Any]
+
+_REDUCTIONS = {op: name for name, op in REDUCE_OPS.items()}
+
+
+def _reduction(opts: Any) -> str:
+    if opts is None:
+        return "sum"
+    op = opts.reduceOp.op
+    if op not in _REDUCTIONS:
+        raise ValueError(
+            f"the anycomm backend has no ReduceOp.{op.name}; use SUM, PRODUCT, MIN, MAX or AVG, "
+            'or a group from new_group(backend="gloo")'
+        )
+    return _REDUCTIONS[op]
+
+
+def _root(opts: Any) -> int:
+    return 0 if opts is None else int(opts.rootRank)
+
+
+def _refuse(what: str, fix: str) -> NoReturn:
+    raise NotImplementedError(
+        f'the anycomm backend has no {what}; {fix}, or use a group from new_group(backend="gloo")'
+    )
+
+
+class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
+    """The methods' names and arguments are torch's, and its C++ calls them too."""
+
+    def __init__(self, store: Any, communicator: anycomm.Communicator) -> None:
+        super().__init__(store, communicator.rank, communicator.size)
+        self.communicator = communicator
+        self._rank, self._size = communicator.rank, communicator.size
+        self._local = communicator.backend == "shm"
+        self._name = self._description = ""
+
+    # torch keeps these in a group's C++ backends, and this group has none.
+
+    def getBackendName(self) -> str:
+        return "anycomm"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def shutdown(self) -> None:
+        self.communicator.close()
+
+    def abort(self) -> None:
+        self.communicator.abort("its torch process group was aborted")
+
+    def _run(
+        self, opts: Any, outputs: Tensors, copies: Copies, *calls: Callable[..., Any]
+    ) -> TorchWork:
+        """Make the communicator's calls, then the copies that complete `outputs`."""
+        timeout = None if opts is None else seconds(opts.timeout)
+        if opts is None or opts.asyncOp:
+            works = [call(timeout=timeout, async_op=True) for call in calls]
+            return TorchWork(outputs, works, partial(deliver, copies), local=self._local)
+        for call in calls:
+            call(timeout=timeout)
+        deliver(copies)
+        return DONE
+
+    def _uneven(self, outputs: Tensors, results: Tensors) -> TorchWork:
+        deliver(list(zip(outputs, results, strict=True)))
+        return TorchWork(outputs)
+
+    def barrier(self, opts: Any = None) -> TorchWork:
+        return self._run(opts, (), [], self.communicator.barrier)
+
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> TorchWork:
+        tensor, copies = only(tensors), Copies()
+        root = _root(opts)
+        x = flat(tensor) if root == self._rank else flat_output(tensor, copies)
+        return self._run(opts, [tensor], copies, partial(self.communicator.broadcast, x, root))
+
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
+        return self.allreduce_coalesced([only(tensors)], opts)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> TorchWork:
+        op, copies = _reduction(opts), Copies()
+        calls = [partial(self.communicator.all_reduce, flat_output(t, copies), op) for t in tensors]
+        return self._run(opts, tensors, copies, *calls)
+
+    def reduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
+        tensor, root, copies = only(tensors), _root(opts), Copies()
+        x = flat_output(tensor, copies) if root == self._rank else flat(tensor)
+        call = partial(self.communicator.reduce, x, _reduction(opts), root)
+        return self._run(opts, [tensor], copies, call)
+
+    def _landing(self, tensors: Tensors, x: Any, copies: Copies) -> Any:
+        out = x.new_empty((self._size, x.numel()))
+        copies += zip(tensors, out, strict=True)
+        return out
+
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
+        tensors, x, copies = only(outputs), flat(only(inputs)), Copies()
+        if not listed(tensors, self._size, x, self._rank):
+            return self._uneven(tensors, self.communicator.all_gather_v(x))
+        call = partial(self.communicator.all_gather, x, out=self._landing(tensors, x, copies))
+        return self._run(opts, tensors, copies, call)
+
+    def allgather_coalesced(
+        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
+    ) -> TorchWork:
+        calls, copies = [], Copies()
+        for index, x in enumerate(map(flat, inputs)):
+            tensors = [of_rank[index] for of_rank in outputs]
+            listed(tensors, self._size, x)
+            out = self._landing(tensors, x, copies)
+            calls.append(partial(self.communicator.all_gather, x, out=out))
+        return self._run(opts, [tensor for tensor, _ in copies], copies, *calls)
+
+    def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> TorchWork:
+        return self.all_gather_single_coalesced([output], [input], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> TorchWork:
+        copies = Copies()
+        calls = [
+            partial(self.communicator.all_gather, flat(x), out=flat_output(out, copies))
+            for out, x in zip(outputs, inputs, strict=True)
+        ]
+        return self._run(opts, outputs, copies, *calls)
+
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
+        x, root, copies = flat(only(inputs)), _root(opts), Copies()
+        tensors, out = (), None
+        if root == self._rank:
+            listed(tensors := only(outputs), self._size, x)
+            out = self._landing(tensors, x, copies)
+        return self._run(opts, tensors, copies, partial(self.communicator.gather, x, root, out=out))
+
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> TorchWork:
+        tensor, root, copies = only(outputs), _root(opts), Copies()
+        x = None
+        if root == self._rank:
+            listed(only(inputs), self._size, tensor)
+            x = stacked(only(inputs))
+        call = partial(self.communicator.scatter, x, root, out=flat_output(tensor, copies))
+        return self._run(opts, [tensor], copies, call)
+
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None
+    ) -> TorchWork:
+        output, parts = only(outputs), only(inputs)
+        if listed(parts, self._size, output, self._rank):
+            return self.reduce_scatter_single(output, stacked(parts), opts)
+        whole = torch.cat([flat(part).detach() for part in parts])
+        mine = whole.split([part.numel() for part in parts])[self._rank]
+        call = partial(self.communicator.all_reduce, whole, _reduction(opts))
+        return self._run(opts, [output], [(output, mine)], call)
+
+    def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> TorchWork:
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> TorchWork:
+        call, op, copies = self.communicator.reduce_scatter, _reduction(opts), Copies()
+        calls = [
+            partial(call, rows(flat(x), self._size), op, out=flat_output(out, copies))
+            for out, x in zip(outputs, inputs, strict=True)
+        ]
+        return self._run(opts, outputs, copies, *calls)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
+        # A rank can't tell from its own lists whether the others' are even.
+        if len(outputs) != self._size or len(inputs) != self._size:
+            raise ValueError(f"both lists need a tensor for each of {self._size} ranks")
+        return self._uneven(outputs, self.communicator.all_to_all_v([flat(x) for x in inputs]))
+
+    def all_to_all_single(
+        self,
+        output: Any,
+        input: Any,
+        output_split_sizes: Sequence[int],
+        input_split_sizes: Sequence[int],
+        opts: Any = None,
+    ) -> TorchWork:
+        size, copies = self._size, Copies()
+        if output_split_sizes or input_split_sizes:
+            outputs = split(output, output_split_sizes, size)
+            self.alltoall(outputs, split(input, input_split_sizes, size))
+            return TorchWork([output])
+        x, out = rows(flat(input), size), rows(flat_output(output, copies), size)
+        return self._run(opts, [output], copies, partial(self.communicator.all_to_all, x, out=out))
+
+    # The names that torch used before 2.13.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> TorchWork:
+        if tag:
+            _refuse("tags", "rely on the order of messages, keep streams apart with new_group")
+        tensor = only(tensors)
+        work = self.communicator.isend(flat(tensor), dstRank)
+        return TorchWork([tensor], [work], local=False)
+
+    def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> TorchWork:
+        if tag:
+            _refuse("tags", "rely on the order of messages, keep streams apart with new_group")
+        tensor, copies = only(tensors), Copies()
+        work = self.communicator.irecv(flat_output(tensor, copies), srcRank)
+        return TorchWork([tensor], [work], partial(deliver, copies), local=False, source=srcRank)
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> NoReturn:
+        _refuse("wildcard receive", "name the sender with src=")

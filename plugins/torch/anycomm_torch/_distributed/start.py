@@ -1,0 +1,43 @@
+"""Starts a group's communicator through the store that torch hands to a backend."""
+
+import os
+import time
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import anycomm
+from anycomm.plugin import Adoption
+from anycomm_torch._distributed.group import AnycommGroup
+
+
+def create(store: Any, rank: int, size: int, timeout: timedelta) -> AnycommGroup:
+    seconds = timeout.total_seconds()
+    all_gather = partial(_all_gather, store, rank, size, seconds)
+    try:
+        comm = anycomm.adopt(Adoption(rank, size, "shm", None, all_gather), timeout=seconds)
+    except anycomm.BackendUnavailableError:  # on every rank, as they span hosts
+        comm = anycomm.adopt(Adoption(rank, size, "torch-gloo", None, all_gather), timeout=seconds)
+    return AnycommGroup(store, comm)
+
+
+def _all_gather(store: Any, rank: int, size: int, seconds: float, data: bytes) -> list[bytes]:
+    # torchrun's store outlives both a destroyed group and a failed attempt, and names are reused.
+    prefix = f"anycomm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    number = store.add(f"{prefix}/count/{rank}", 1)
+    keys = [f"{prefix}/{number}/{peer}" for peer in range(size)]
+    store.set(keys[rank], data)
+    # The store's own wait ignores Ctrl-C, and can't say who is missing.
+    limit, pause = time.monotonic() + seconds, 0.0002
+    while not store.check(keys):
+        if time.monotonic() > limit:
+            missing = [peer for peer, key in enumerate(keys) if not store.check([key])]
+            if missing:
+                raise anycomm.CommTimeoutError(
+                    f"ranks {missing} of a torch group of {size} did not join it in {seconds:g} s; "
+                    "every member must call init_process_group or new_group",
+                    missing,
+                )
+        time.sleep(pause)
+        pause = min(2 * pause, 0.02)
+    return [bytes(value) for value in store.multi_get(keys)]
