@@ -1,0 +1,100 @@
+"""`anycomm report` and `anycomm compare`."""
+
+from typing import Annotated
+
+import typer
+
+from anycomm._cli.common import UsageError
+
+Op = Annotated[
+    str | None, typer.Option("--op", metavar="NAME", help="The operation, for logs that don't say.")
+]
+Ranks = Annotated[
+    int | None,
+    typer.Option("--ranks", metavar="N", help="The number of ranks, for logs that don't say."),
+]
+
+
+def report(
+    files: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILE...",
+            help="JSON from `bench` or `check`, or nccl-tests' or OSU's text; up to 128 MiB each.",
+        ),
+    ],
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="FILE",
+            help="The HTML page. With no output named, it goes to report.html.",
+        ),
+    ] = None,
+    json: Annotated[
+        str | None,
+        typer.Option("--json", metavar="FILE", help="Write the results in anycomm's format."),
+    ] = None,
+    csv: Annotated[
+        str | None, typer.Option("--csv", metavar="FILE", help="Write one row for each result.")
+    ] = None,
+    title: Annotated[str | None, typer.Option("--title", help="The page's title.")] = None,
+    op: Op = None,
+    ranks: Ranks = None,
+) -> None:
+    """Turn saved results into one HTML page that works offline, or into JSON or CSV."""
+    from rich.console import Console
+
+    from anycomm.harness.report import _terminal, _words, write_report
+
+    if output is None and json is None and csv is None:
+        output = "report.html"
+    try:
+        found = write_report(files, output, json=json, csv=csv, title=title, op=op, ranks=ranks)
+    except (ValueError, ImportError) as error:
+        raise UsageError(_words.printable(str(error))) from None
+    outputs = [path for path in (output, json, csv) if path is not None]
+    errors = Console(stderr=True)
+    out = errors if {"-", "/dev/stdout"} & set(outputs) else Console()
+    _terminal.show_findings(found, out, errors)
+    if written := [path for path in outputs if path != "-"]:
+        _terminal.say(out, f"wrote {', '.join(written)}")
+
+
+def compare(
+    old: Annotated[str, typer.Argument(metavar="OLD", help="The results to hold to.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The results to judge.")],
+    threshold: Annotated[
+        str,
+        typer.Option("--threshold", metavar="PERCENT", help="How much longer a call may take."),
+    ] = "10",
+    require_all: Annotated[
+        bool, typer.Option("--require-all", help="Also fail if NEW lacks a measurement of OLD's.")
+    ] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="List unchanged measurements too.")
+    ] = False,
+    op: Op = None,
+    ranks: Ranks = None,
+) -> None:
+    """Exit 1 if NEW is slower than OLD past the threshold and the noise, or has wrong data."""
+    from rich.console import Console
+
+    from anycomm.harness import report as reports
+    from anycomm.harness.report import _terminal, _words
+
+    try:
+        percent = float(threshold.strip().removesuffix("%"))
+    except ValueError:
+        raise UsageError(f"--threshold takes a percentage, such as 5; got {threshold!r}") from None
+    try:
+        found = reports.compare(old, new, threshold=percent, op=op, ranks=ranks)
+    except ValueError as error:
+        raise UsageError(_words.printable(str(error))) from None
+    failed = not found.passed or (require_all and bool(found.missing))
+    _terminal.show_comparison(
+        found, Console(), Console(stderr=True), everything=everything, failed=failed
+    )
+    if failed:
+        raise typer.Exit(1)

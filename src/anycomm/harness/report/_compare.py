@@ -1,0 +1,154 @@
+"""The regression gate: two files' times, size by size."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from anycomm.harness.report import _words
+from anycomm.harness.report._read import Findings, StrPath, read
+from anycomm.harness.report._series import Curve, curves, has_noise_estimate, ratio, same_work
+from anycomm.harness.results import FormatError, Result
+from anycomm.harness.statistics import Interval
+
+THRESHOLD = 10.0
+
+
+@dataclass(frozen=True)
+class Change:
+    """One series at one size, in both files."""
+
+    series: str
+    old: Result
+    new: Result
+    ratio: float
+    """The new time over the old."""
+    interval: Interval
+    """Where that ratio may lie, given both files' noise."""
+    verdict: Literal["slower", "faster", "noise", "same"]
+    """"noise" is past the threshold but inside the noise; "same" is inside the threshold."""
+
+
+@dataclass
+class Comparison:
+    threshold: float
+    changes: list[Change] = field(default_factory=list)
+    wrong: list[str] = field(default_factory=list)
+    """Where the new file holds wrong data."""
+    missing: list[str] = field(default_factory=list)
+    """What the old file measured and the new one didn't."""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def regressions(self) -> list[Change]:
+        return [change for change in self.changes if change.verdict == "slower"]
+
+    @property
+    def passed(self) -> bool:
+        return not self.regressions and not self.wrong
+
+
+def compare(
+    old: StrPath,
+    new: StrPath,
+    *,
+    threshold: float = THRESHOLD,
+    op: str | None = None,
+    ranks: int | None = None,
+) -> Comparison:
+    """Compare two result files or logs. `threshold` is in percent of the old time.
+
+    Raises ValueError if a file can't be read, or if the two have no measurement in common.
+    """
+    if not 0 <= threshold < math.inf:
+        raise ValueError(f"the threshold must be a percentage from 0 up; got {threshold}")
+    before, after = (_measurements(path, op, ranks) for path in (old, new))
+    found = Comparison(threshold, wrong=after.wrong_data())
+    found.warnings = [
+        *(f"old: {warning}" for warning in (*before.warnings, *before.wrong_data())),
+        *(f"new: {warning}" for warning in after.warnings),
+    ]
+    olds, news = curves(before.runs), curves(after.runs)
+    partners = _partners(olds, news)
+    for index, curve in enumerate(olds):
+        _compare_curve(curve, news[partners[index]] if index in partners else None, found)
+    if not found.changes and not found.wrong:
+        raise ValueError(
+            f"{old} and {new} have no measurement in common. "
+            f"The old has {_contents(olds)}. The new has {_contents(news)}."
+            + "".join(f" Note on {warning}." for warning in found.warnings)
+        )
+    if unmatched := [c for index, c in enumerate(news) if index not in partners.values()]:
+        found.warnings.append(f"only in the new file: {_contents(unmatched)}")
+    if bare := sum(not all(map(has_noise_estimate, (c.old, c.new))) for c in found.changes):
+        found.warnings.append(
+            f"{bare} of {_words.counted(len(found.changes), 'measurement')} lack samples on "
+            "one side or both, so their noise is unknown there"
+        )
+    return found
+
+
+def _measurements(path: StrPath, op: str | None, ranks: int | None) -> Findings:
+    found = read([path], op=op, ranks=ranks)
+    if not found.runs:
+        raise FormatError(f"{path}: it holds conformance checks, and no times to compare")
+    return found
+
+
+def _partners(olds: list[Curve], news: list[Curve]) -> dict[int, int]:
+    """The index of each old curve's new one. Repeated runs pair up in order."""
+    partners: dict[int, int] = {}
+    for i, old in enumerate(olds):
+        equal = (j for j, new in enumerate(news) if new.key == old.key)
+        if (j := next((j for j in equal if j not in partners.values()), None)) is not None:
+            partners[i] = j
+    for i, old in enumerate(olds):
+        if i in partners:
+            continue
+        alike = [j for j, new in enumerate(news) if j not in partners.values() and _alike(old, new)]
+        # With two different candidates, either choice would be a guess.
+        if len({news[j].key for j in alike}) == 1:
+            partners[i] = alike[0]
+    return partners
+
+
+def _alike(old: Curve, new: Curve) -> bool:
+    """Whether they differ only in what one file doesn't say."""
+    arrays = {old.key.array, new.key.array} - {None}
+    same_backend = old.key.backend == new.key.backend and len(arrays) < 2
+    return (same_backend or old.foreign or new.foreign) and same_work(old.key, new.key)
+
+
+def _compare_curve(old: Curve, new: Curve | None, found: Comparison) -> None:
+    name = f"{old.label} {old.key.title}"
+    if new and new.key.backend != old.key.backend:
+        name = f"{old.label} -> {new.label} {old.key.title}"
+    points = new.points if new else {}
+    if absent := [size for size in old.points if size not in points]:
+        first, last = _words.size(absent[0]), _words.size(absent[-1])
+        where = first if len(absent) == 1 else f"{len(absent)} sizes from {first} to {last}"
+        found.missing.append(f"{name} at {where}")
+    for size, before in old.points.items():
+        after = points.get(size)
+        if after is not None and not before.wrong and not after.wrong:
+            found.changes.append(_change(name, before, after, found.threshold))
+
+
+def _change(name: str, old: Result, new: Result, threshold: float) -> Change:
+    value, interval = ratio(new, old, same_run=False)
+    low, high = interval or (value, value)
+    limit = (1 + threshold / 100) * (1 + 1e-12)  # exactly the threshold is not past it
+    if value > limit:
+        return Change(name, old, new, value, (low, high), "slower" if low > 1 else "noise")
+    if value < 1 / limit:
+        return Change(name, old, new, value, (low, high), "faster" if high < 1 else "noise")
+    return Change(name, old, new, value, (low, high), "same")
+
+
+def _contents(found: list[Curve]) -> str:
+    shown = [
+        f"{c.key.contender} {c.key.title} at {_words.size(min(c.points))} to "
+        f"{_words.size(max(c.points))}"
+        for c in found[:3]
+    ]
+    more = f"; and {len(found) - 3} more series" if len(found) > 3 else ""
+    return "; ".join(shown) + more or "no times"

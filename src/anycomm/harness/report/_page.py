@@ -1,0 +1,198 @@
+"""Builds the HTML page: one file, which loads nothing."""
+
+import base64
+import hashlib
+import math
+from collections import Counter
+from importlib.resources import files
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from anycomm.harness.report import _figures, _tables, _words
+from anycomm.harness.report._figures import Figure, Style
+from anycomm.harness.report._read import Findings
+from anycomm.harness.report._series import TIE_WITHOUT_SAMPLES, Contest, contests, curves
+from anycomm.harness.report._winners import Stretch, stretches
+from anycomm.harness.results import Matrix
+
+
+class _Axis(NamedTuple):
+    """The winners' shared scale, in powers of two."""
+
+    low: float
+    high: float
+
+    def percent(self, power: float) -> float:
+        return round(100 * (power - self.low) / (self.high - self.low), 3)
+
+
+class _Bar(NamedTuple):
+    stretch: Stretch
+    left: float
+    width: float
+
+
+def page(found: Findings, title: str | None = None) -> str:
+    entered = contests(curves(found.runs))
+    labels = dict.fromkeys(curve.label for contest in entered for curve in contest.curves)
+    styles = {label: Style.nth(index) for index, label in enumerate(labels)}
+    charts: list[Figure] = []
+
+    def chart(figure: Figure | None) -> int | None:
+        """The figure's place in the list that the page's script draws from."""
+        if figure is None:
+            return None
+        charts.append(figure)
+        return len(charts) - 1
+
+    cards = [
+        {
+            "title": contest.key.title,
+            "latency": chart(_figures.latency(contest, styles)),
+            "bandwidth": chart(_figures.bandwidth(contest, styles) if any(contest.sizes) else None),
+            "overhead": chart(_figures.overhead(contest, styles)),
+            "table": _tables.figures(contest),
+        }
+        for contest in entered
+    ]
+    links = [
+        {
+            "title": f"{result.key.contender}, {_words.size(result.bytes)}",
+            "run": name,
+            "chart": chart(_figures.pairs(result.matrix)),
+            "faults": _faults(result.matrix),
+        }
+        for name, result in found.named_results()
+        if result.matrix and result.matrix.time_us
+    ]
+    scripts = [get_plotlyjs(), _asset("page.js")]
+    templates = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return templates.from_string(_asset("page.html.j2")).render(
+        title=title or "Communication benchmark",
+        names=[*found.runs, *found.checks],
+        facts=_facts(found),
+        wrong=found.wrong_data(),
+        warnings=found.warnings + _skips(found),
+        styles=styles,
+        winners=_winners(entered),
+        tie_percent=round(100 * TIE_WITHOUT_SAMPLES),
+        cards=cards,
+        links=links,
+        conformance=_tables.conformance(found.checks),
+        environments={name: _tables.environment(run) for name, run in found.runs.items()},
+        charts=charts,
+        css=_asset("page.css"),
+        scripts=scripts,
+        hashes=" ".join(f"'sha256-{_digest(script)}'" for script in scripts),
+    )
+
+
+def _asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _digest(script: str) -> str:
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+
+
+def _facts(found: Findings) -> list[str]:
+    """A line under the title: how much was measured, and on what, where all the runs agree."""
+    timed = sum(result.time_us is not None for _, result in found.named_results())
+    checks = sum(map(len, found.checks.values()))
+    facts = [
+        _words.counted(n, noun) for n, noun in ((timed, "measurement"), (checks, "check")) if n
+    ]
+    for key in ("cpu", "gpus", "devices", "date"):
+        values = [run.environment.get(key) for run in found.runs.values()]
+        if values and values[0] and all(value == values[0] for value in values):
+            items = values[0] if isinstance(values[0], list) else [values[0]]
+            text = ", ".join(dict.fromkeys(map(str, items)))
+            facts.append(text[:10] if key == "date" else text)
+    return facts
+
+
+def _skips(found: Findings) -> list[str]:
+    skipped: dict[tuple[str, str], list[int]] = {}
+    for name, result in found.named_results():
+        if result.skipped:
+            what = f"{name}: {result.key.contender} {result.key.title}"
+            skipped.setdefault((what, result.skipped), []).append(result.bytes)
+    return [
+        f"{what} was skipped at {', '.join(map(_words.size, sizes))}: {reason}"
+        for (what, reason), sizes in skipped.items()
+    ]
+
+
+def _faults(matrix: Matrix) -> list[str]:
+    late = matrix.late_us or []
+    return [
+        *(f"The link from rank {a} to rank {b} is slow." for a, b in matrix.slow_links),
+        *(f"Rank {rank} is slow with every peer: suspect its host." for rank in matrix.slow_ranks),
+        *(
+            f"Rank {rank} arrives {_words.duration(late[rank]) + ' ' if late else ''}late."
+            for rank in matrix.late_ranks
+        ),
+    ]
+
+
+def _winners(entered: list[Contest]) -> dict[str, Any]:
+    rivalries = {at: contest for at, contest in enumerate(entered) if len(contest.curves) > 1}
+    sizes = sorted({size for contest in rivalries.values() for size in contest.sizes if size})
+    sizes = sizes or [1]
+    axis = _Axis(math.log2(sizes[0]) - 0.5, math.log2(sizes[-1]) + 0.5)
+    rows = [
+        {"card": at, "title": contest.key.title, "bars": _bars(contest, axis)}
+        for at, contest in rivalries.items()
+    ]
+    outcomes = [stretch for contest in rivalries.values() for stretch in stretches(contest)]
+    wins = Counter(s.leaders[0] for s in outcomes if s.won for _ in s.sizes)
+    labels = dict.fromkeys(c.label for contest in rivalries.values() for c in contest.curves)
+    ticks = _figures.size_ticks(sizes[0], sizes[-1], 8) if sizes != [1] else []
+    return {
+        "rows": rows,
+        "wins": sorted(((label, wins[label]) for label in labels), key=lambda win: -win[1]),
+        "ties": sum(len(s.sizes) for s in outcomes if s.contested and not s.won),
+        "contested": sum(len(s.sizes) for s in outcomes if s.contested),
+        "ticks": [(_words.size(tick), axis.percent(math.log2(tick))) for tick in ticks],
+        "alone": [
+            {"card": at, "title": contest.key.title, **_summary(contest)}
+            for at, contest in enumerate(entered)
+            if at not in rivalries
+        ],
+    }
+
+
+def _bars(contest: Contest, axis: _Axis) -> list[_Bar]:
+    """Each stretch reaches halfway to its neighbours."""
+    found = stretches(contest)
+    sized = [stretch for stretch in found if stretch.sizes != (0,)]
+    if not sized:
+        return [_Bar(found[0], 0, 100)]
+    ends = [[math.log2(size) for size in stretch.sizes if size] for stretch in sized]
+    middles = ((before[-1] + after[0]) / 2 for before, after in pairwise(ends))
+    edges = map(axis.percent, (ends[0][0] - 0.5, *middles, ends[-1][-1] + 0.5))
+    return [
+        _Bar(stretch, left, round(right - left, 3))
+        for stretch, (left, right) in zip(sized, pairwise(edges), strict=True)
+    ]
+
+
+def _summary(contest: Contest) -> dict[str, str]:
+    """The two figures that people ask of a curve: its latency, and its peak."""
+    curve = contest.curves[0]
+    sound = [result for result in curve.points.values() if not result.wrong]
+    if not sound:
+        return {"label": curve.label, "latency": "wrong data", "peak": ""}
+    first, peak = sound[0], max(sound, key=lambda result: result.busbw or 0)
+    return {
+        "label": curve.label,
+        "latency": f"{_words.duration(first.time_us or 0)} at {_words.size(first.bytes)}",
+        "peak": f"{_words.number(peak.busbw)} GB/s at {_words.size(peak.bytes)}"
+        if peak.busbw
+        else "",
+    }

@@ -1,0 +1,110 @@
+"""Writes a report's files."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+
+from anycomm.harness.report._read import Findings, StrPath, read
+from anycomm.harness.results import write_csv
+
+STDOUT = "-"
+
+
+def write_report(
+    files: StrPath | Iterable[StrPath],
+    html: StrPath | None = None,
+    *,
+    json: StrPath | None = None,
+    csv: StrPath | None = None,
+    title: str | None = None,
+    op: str | None = None,
+    ranks: int | None = None,
+) -> Findings:
+    """Read result files, check files and logs; write the outputs named; return what was read.
+
+    Raises ValueError for a file that can't be read or written, and ImportError if the page is
+    asked for without the `report` extra. Nothing is written unless every input is good.
+    """
+    inputs = [files] if isinstance(files, str | os.PathLike) else list(files)
+    if not inputs:
+        raise ValueError("a report needs at least one file")
+    _check_outputs([os.fspath(path) for path in (html, json, csv) if path is not None], inputs)
+    if html is not None and (absent := [n for n in ("plotly", "jinja2") if not find_spec(n)]):
+        raise ImportError(
+            f"the HTML report needs {' and '.join(absent)}: pip install 'anycomm[report]' "
+            "(--json and --csv work without)"
+        )
+    found = read(inputs, op=op, ranks=ranks)
+    if not found.runs and (json is not None or csv is not None):
+        raise ValueError("--json and --csv hold measurements, and these files hold only checks")
+    texts = []
+    if html is not None:
+        from anycomm.harness.report._page import page
+
+        texts.append((html, page(found, title)))
+    if json is not None:
+        texts.append((json, _json(found)))
+    if csv is not None:
+        texts.append((csv, _csv(found)))
+    for path, text in texts:
+        _save(os.fspath(path), text.encode(errors="replace"))
+    return found
+
+
+def _json(found: Findings) -> str:
+    return json.dumps(found.merged().to_json(), allow_nan=False) + "\n"
+
+
+def _csv(found: Findings) -> str:
+    names, results = zip(*found.named_results(), strict=True)
+    text = io.StringIO(newline="")
+    write_csv(results, text, leading={"file": names})
+    return text.getvalue()
+
+
+def _check_outputs(outputs: list[str], inputs: list[StrPath]) -> None:
+    for index, output in enumerate(outputs):
+        if any(_same_file(output, other) for other in outputs[:index]):
+            raise ValueError(f"{output}: two outputs would go there; give each its own name")
+        if output == STDOUT:
+            continue
+        if any(_same_file(output, os.fspath(path)) for path in inputs):
+            raise ValueError(f"{output}: it is an input, and would be overwritten; name another")
+        if os.path.isdir(output or "."):
+            raise ValueError(f"{output}: it is a directory; name a file to write")
+        if not os.path.isdir(Path(output).parent):
+            raise ValueError(f"{output}: it can't be written: its directory doesn't exist")
+
+
+def _same_file(output: str, other: str) -> bool:
+    try:
+        if other == STDOUT and output != STDOUT:  # `report - < a.json --json a.json`
+            return os.path.isfile(output) and os.path.samestat(os.stat(output), os.fstat(0))
+        return os.path.samefile(output, other)
+    except OSError:
+        return os.path.realpath(output) == os.path.realpath(other)
+
+
+def _save(path: str, data: bytes) -> None:
+    """A failure halfway leaves an earlier file as it was."""
+    if path == STDOUT:
+        sys.stdout.buffer.write(data)
+        sys.stdout.flush()
+        return
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):  # a device, or a pipe
+            Path(path).write_bytes(data)
+            return
+        target = Path(os.path.realpath(path))
+        draft = target.with_name(f".report.{os.getpid()}")
+        try:
+            draft.write_bytes(data)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ValueError(f"{path}: it can't be written: {error.strerror or error}") from None
