@@ -81,10 +81,10 @@ def contexts():
     return [device for device in range(63) if count("devices") >> device & 1]
 
 
-def faults():
-    """The races and bad addresses found so far."""
-    library().standin_faults.restype = ctypes.c_char_p
-    return library().standin_faults().decode().splitlines()
+def take_faults():
+    """The races and bad addresses found so far. The device then works again."""
+    library().standin_take_faults.restype = ctypes.c_char_p
+    return library().standin_take_faults().decode().splitlines()
 
 
 def fail(call, status, after=0):

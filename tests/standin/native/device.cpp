@@ -8,8 +8,8 @@
 #include <cstdio>
 #include <cstring>
 #include <list>
-#include <set>
 #include <sstream>
+#include <utility>
 
 namespace sim {
 
@@ -502,10 +502,11 @@ long standin_counter(const char* name) {
   return counter(name);
 }
 
-const char* standin_faults() {
+const char* standin_take_faults() {
   Lock lock = enter();
   thread_local std::string copy;
-  return (copy = state.faults).c_str();
+  state.status = OK;
+  return (copy = std::exchange(state.faults, {})).c_str();
 }
 
 void standin_inject(const char* call, int status, int after) {
