@@ -1,0 +1,90 @@
+"""Arrays in any framework and layout, set among guard bytes that show a stray write."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from anycomm import _arrays
+from anycomm._device import Device
+from anycomm.harness.conformance._data import difference, label, wrong_elements
+from anycomm.harness.operations import Array, Shape
+
+FILL = 0xA5
+GUARD_BYTES = 64
+
+# Each takes flat memory of twice the array's length, in any framework, and gives a view of it.
+LAYOUTS: dict[str, Callable[[Any, Shape], Any]] = {
+    "stepped": lambda flat, shape: flat.reshape((*shape[:-1], 2 * shape[-1]))[..., ::2],
+    "columns": lambda flat, shape: flat.reshape((*shape[:-1], 2 * shape[-1]))[..., : shape[-1]],
+    "transposed": lambda flat, shape: _transposed(_dense(flat, shape[::-1])),
+    "reversed": lambda flat, shape: _dense(flat, shape)[::-1],
+}
+
+
+def _dense(flat: Any, shape: Shape) -> Any:
+    return flat[: math.prod(shape)].reshape(shape)
+
+
+def _transposed(array: Any) -> Any:
+    # torch and Paddle warn about `.T` beyond two dimensions, and Paddle's copies.
+    axes = list(reversed(range(len(array.shape))))
+    return array.permute(axes) if hasattr(array, "permute") else array.transpose(axes)
+
+
+def blank(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """What a destination holds before the call."""
+    return np.full(math.prod(shape) * dtype.itemsize, FILL, np.uint8).view(dtype).reshape(shape)
+
+
+class Guarded:
+    """`array`, in a framework, with a NumPy mirror of the whole allocation that it is a view of."""
+
+    def __init__(
+        self,
+        content: Array,
+        framework: str,
+        device: Device,
+        layout: str = "contiguous",
+        *,
+        aligned: bool = True,
+    ) -> None:
+        self.content = content
+        self._where = framework, device
+        shape, guard = content.shape, GUARD_BYTES // content.itemsize + (not aligned)
+        length = content.size if layout == "contiguous" else 2 * content.size
+        view = LAYOUTS.get(layout, _dense)
+        self._view: Callable[[Any], Any] = lambda base: view(base[guard : guard + length], shape)
+        self._start = guard
+        self._mirror = blank((length + 2 * guard,), content.dtype)
+        self._view(self._mirror)[...] = content
+        self._base = _arrays.from_numpy(self._mirror, framework, device)
+        if not (hasattr(self._base, "reshape") and hasattr(self._base, "__getitem__")):
+            # A framework without views gets no guards.
+            self._view, self._start, self._mirror = (lambda base: base), 0, content.copy()
+            self._base = _arrays.from_numpy(content, framework, device)
+        self.array: Any = self._view(self._base)
+
+    def __str__(self) -> str:
+        return label(self.content.dtype.name, self.content.shape)
+
+    def fault(self, expected: Array | None = None, tolerance: Array | None = None) -> str | None:
+        """How the memory differs from holding `expected`, by default what it was made with."""
+        now = _arrays.to_numpy(self._base)
+        if expected is None:
+            if changed := difference(self._view(now), self.content):
+                return f"was modified: it {changed}"
+        elif wrong := difference(self._view(now), expected, tolerance):
+            return wrong
+        self._view(now)[...] = self.content
+        stray = wrong_elements(now, self._mirror)
+        if stray.size:
+            offset = int(stray[0]) - self._start
+            return f"had memory outside it written, at offset {offset} from its first element"
+        return None
+
+    def scribble(self) -> None:
+        """Reuse the memory, as a caller may once a send is complete."""
+        zeros = _arrays.from_numpy(np.zeros_like(self._mirror), *self._where)
+        _arrays.adapter_of(self._base).assign(self._base, zeros)

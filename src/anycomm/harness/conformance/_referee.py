@@ -1,0 +1,213 @@
+"""Runs the chosen cases on each backend, and turns the ranks' accounts into results."""
+
+import dataclasses
+import importlib.util
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anycomm._errors import BackendUnavailableError
+from anycomm.harness.conformance import _catalog
+from anycomm.harness.conformance._catalog import Case
+from anycomm.harness.conformance._crew import Crew, LostError, patience_for
+from anycomm.harness.conformance._link import STARTUP, Message
+from anycomm.harness.conformance._results import Result
+from anycomm.plugin import BackendInfo
+from anycomm.plugin._registry import registry
+
+DEFAULT_TIMEOUT = 30.0
+_WORKER = (sys.executable, "-P", "-m", f"{__package__}._worker")
+
+
+@dataclass(frozen=True)
+class Settings:
+    ranks: int = 2
+    joined: bool = False
+    """This process is rank 0 of a launcher's job, whose other ranks are in `follow`."""
+    device: str | None = None
+    arrays: tuple[str, ...] = ()
+    """The frameworks to cover; all that are installed if empty."""
+    seed: int = 0
+    timeout: float = DEFAULT_TIMEOUT
+    plugins: tuple[str, ...] = ()
+    skips: tuple[tuple[str, str], ...] = ()
+    """Patterns, each with its reason."""
+    max_failures: int | None = None
+    named: bool = True
+    """The user asked for these backends, so one that is unavailable is an error."""
+
+    def frameworks(self, backends: Sequence[BackendInfo]) -> list[str]:
+        """Those that the run covers, NumPy first."""
+        kinds = {(self.device or info.memory[0]).partition(":")[0] for info in backends} or {"cpu"}
+        found = [
+            entry.name
+            for entry in registry().arrays
+            if entry.info
+            and kinds & set(entry.info.memory)
+            and all(_installed(name) for name in entry.info.types[:1])
+        ]
+        return list(self.arrays or dict.fromkeys(["numpy"] * ("cpu" in kinds) + found))
+
+    def rerun(self, backend: str, case: str) -> str:
+        words = ["anycomm", "check", "--backend", backend]
+        words += [] if self.joined else ["-n", str(self.ranks)]
+        words += [word for name in self.plugins for word in ("--plugin", name)]
+        words += ["--device", self.device] if self.device else []
+        words += ["--array", ",".join(self.arrays)] if self.arrays else []
+        words += ["--seed", str(self.seed)] if self.seed else []
+        words += ["--timeout", f"{self.timeout:g}"] if self.timeout != DEFAULT_TIMEOUT else []
+        words += ["--huge"] * (_catalog.area_of(case) == "huge")
+        # With no -n the command would start two ranks of its own.
+        launcher = ["mpirun", "-n", str(self.ranks)] if self.joined else []
+        return shlex.join([*launcher, *words, "-k", case])
+
+
+def _installed(type_name: str) -> bool:
+    module = type_name.partition(".")[0]
+    return module in sys.modules or importlib.util.find_spec(module) is not None
+
+
+def follow() -> int:
+    """Be a rank other than 0 under a launcher.
+
+    The cases run in a child, as on rank 0. A launcher that saw this process crash would end the
+    job before the referee had named the case.
+    """
+    if subprocess.call([*_WORKER, "--introduce"], close_fds=False) == 0:
+        return 0
+    time.sleep(5)
+    return 1
+
+
+class Referee:
+    """Keeps one set of ranks for as long as they last. Use it in a `with` block."""
+
+    def __init__(self, backends: Sequence[BackendInfo], settings: Settings) -> None:
+        self.settings = settings
+        self._backends = backends
+        self._frameworks = settings.frameworks(backends)
+        self.cases = _catalog.cases(self._frameworks)
+        self._declared = {
+            case.id: reason
+            for pattern, reason in reversed(settings.skips)
+            for case in _catalog.matching(pattern, self.cases)
+        }
+        self._crew: Crew | None = None
+        self._job_ended: str | None = None
+        self._given_up: dict[str, str] = {}
+        self._failures: dict[str, int] = {}
+
+    def __enter__(self) -> "Referee":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None and self.settings.joined and not (self._crew or self._job_ended):
+            self._start()  # the other ranks are waiting, although no case has needed them
+        if kind in (None, BackendUnavailableError):
+            self.dismiss()
+        elif self._crew:
+            self._crew.end()
+
+    def dismiss(self) -> str:
+        """End the ranks. Gives what went wrong in closing any communicators that were left."""
+        if self._crew is None:
+            return ""
+        try:
+            fault = _faults(self._ask("close", [None, False, True]))
+        except LostError as error:
+            return str(error)
+        self._crew.dismiss()
+        self._crew = None
+        return fault
+
+    def results(self, backend: str, cases: Sequence[Case]) -> Iterator[Result]:
+        runnable = [case for case in cases if not self._reason_to_skip(backend, case)]
+        for case in cases:
+            yield self.run(backend, case, last=case in runnable[-1:])
+
+    def run(self, backend: str, case: Case, *, last: bool = False) -> Result:
+        """With `last`, closing the backend's communicators is part of the case."""
+        result = Result(backend, case.id, "passed")
+        if reason := self._reason_to_skip(backend, case):
+            return dataclasses.replace(result, status="skipped", message=reason)
+        began = time.monotonic()
+        try:
+            if self._crew is None:
+                self._start()
+            began = time.monotonic()
+            replies = self._ask("run", backend, case.id)
+            if not _faults(replies) and (last or case.rule.ends):
+                # A failure breaks every communicator in the process, so all are built anew.
+                everything = last or _catalog.area_of(case.id) == "failure"
+                closed = self._ask(
+                    "close", [None, False, True] if everything else [case.rule.check]
+                )
+                replies = closed if _faults(closed) else replies
+            if message := _faults(replies):
+                self._ask("abandon", f"{case.id} failed")
+        except LostError as error:
+            replies = [error.replies.get(rank) or {} for rank in range(self.settings.ranks)]
+            message = "\n".join(filter(None, [_faults(replies, echoes=False), str(error)]))
+            if self.settings.joined:
+                self._job_ended = f"not run: the job ended in {case.id} on {backend}"
+        result = dataclasses.replace(result, seconds=time.monotonic() - began)
+        if reason := next(filter(None, (reply.get("unavailable") for reply in replies)), None):
+            if self.settings.named:
+                raise BackendUnavailableError(reason)
+            self._given_up[backend] = reason
+        reason = reason or next(filter(None, (reply.get("skipped") for reply in replies)), None)
+        if backend in self._given_up or (reason and not message):
+            return dataclasses.replace(result, status="skipped", message=reason or "")
+        if not message:
+            return result
+        self._failures[backend] = count = self._failures.get(backend, 0) + 1
+        if count == self.settings.max_failures:
+            self._given_up[backend] = f"not run: stopped after {count} failed"
+        elif any(reply.get("started") is False for reply in replies):
+            self._given_up[backend] = f"not run: init failed in {case.id}"
+        rerun = self.settings.rerun(backend, case.id)
+        return dataclasses.replace(result, status="failed", message=message, rerun=rerun)
+
+    def _reason_to_skip(self, backend: str, case: Case) -> str | None:
+        if case.id in self._declared:
+            return self._declared[case.id]
+        if self.settings.ranks < case.rule.ranks:
+            return f"needs {case.rule.ranks} ranks"
+        return self._job_ended or self._given_up.get(backend)
+
+    def _start(self) -> None:
+        settings = self.settings
+        argv = [*_WORKER, *["--introduce"] * (settings.joined and settings.ranks > 1)]
+        mpi = any(info.needs_mpirun for info in self._backends)
+        self._crew = Crew(argv, settings.ranks, mpi=mpi, joined=settings.joined)
+        order = {**dataclasses.asdict(settings), "frameworks": self._frameworks}
+        self._order(order, STARTUP)
+
+    def _ask(self, do: str, *arguments: Any) -> list[Message]:
+        return self._order({"do": do, "with": arguments}, patience_for(self.settings.timeout))
+
+    def _order(self, order: Message, patience: float) -> list[Message]:
+        assert self._crew
+        try:
+            return self._crew.ask(order, patience)
+        except LostError:
+            self._crew = None
+            raise
+
+
+def _faults(replies: Sequence[Message], *, echoes: bool = True) -> str:
+    """What went wrong on the first few ranks. Errors that only echo another rank's come last."""
+    ranked = list(enumerate(replies))
+    found = [(rank, reply["wrong"]) for rank, reply in ranked if reply.get("wrong")]
+    raised = [(rank, reply) for rank, reply in ranked if "raised" in reply]
+    found += [(rank, reply["raised"]) for rank, reply in raised if not reply["echo"]]
+    if echoes and not found:
+        found = [(rank, reply["raised"]) for rank, reply in raised]
+    lines = [f"rank {rank}: {text}" for rank, text in found[:3]]
+    if others := sorted({rank for rank, _ in found[3:]}):
+        lines.append(f"and on ranks {', '.join(map(str, others))}")
+    return "\n".join(lines)

@@ -1,0 +1,145 @@
+"""One rank of `anycomm check`: runs the cases that the referee hands it."""
+
+import contextlib
+import signal
+import sys
+import traceback
+import warnings
+import zlib
+from functools import partial
+from typing import Any
+
+import anycomm
+from anycomm import _arrays
+from anycomm._device import Device
+from anycomm.harness.conformance import _catalog
+from anycomm.harness.conformance._link import STARTUP, Link, Message, is_echo
+from anycomm.harness.conformance._plugins import load_plugins
+from anycomm.harness.conformance._trial import Record, SkipError, Trial
+from anycomm.plugin._registry import registry
+
+
+class Worker:
+    def __init__(self, link: Link, settings: Message) -> None:
+        self._link, self._settings = link, settings
+        self._frameworks = tuple(settings["frameworks"])
+        self._cases = {case.id: case for case in _catalog.cases(self._frameworks)}
+        self._shared: dict[bool | None, Any] = {}  # by `check`; building one can be slow
+        self._extra: list[Any] = []
+        self._preferred: dict[str, str | None] = {}
+        self._unusable: dict[tuple[str, Device], str | None] = {}
+
+    def run(self, backend: str, id: str) -> Message:
+        case, record = self._cases[id], Record()
+        rule, started = case.rule, False
+        try:
+            trial = self._trial(backend, case, record)
+            started = True
+            unordered = "not a portable program on a backend that runs work in the order posted"
+            trial.skip_if(rule.host_order and trial.stream_ordered, unordered)
+            rule.body(trial, *case.arguments)
+        except SkipError as reason:
+            if record.wrong is None:
+                return {"skipped": str(reason)}
+        except Exception as error:
+            self.abandon(f"{record.doing} raised {error!r}")
+            return {"wrong": record.wrong, **_raised(record, error), "started": started}
+        return {"wrong": record.wrong}
+
+    def _trial(self, backend: str, case: _catalog.Case, record: Record) -> Trial:
+        check = case.rule.check
+        record.doing = f"init({backend!r}, check={check})"
+        if check not in self._shared:
+            self._shared[check] = self._init(backend, check)
+        comm = self._shared[check]
+        load = partial(self._load, comm.device)
+        # Arrays of the backend's own framework come first, then NumPy's.
+        ranked = sorted(self._frameworks, key=lambda name: name != self._preferred[backend])
+        framework = next((name for name in ranked if not load(name)), None)
+        if framework is None:
+            reasons = "; ".join(str(load(name)) for name in ranked)
+            raise anycomm.BackendUnavailableError(f"no arrays can be made: {reasons}")
+
+        def init() -> Any:
+            self._extra.append(self._init(backend, None))
+            return self._extra[-1]
+
+        key = (self._settings["seed"], zlib.crc32(case.id.encode()))
+        return Trial(comm, self._link, record, key, framework, self._frameworks, load, init)
+
+    def _init(self, backend: str, check: bool | None) -> Any:
+        first = backend not in self._preferred
+        if first:
+            self._link.note(f"the import of {backend}", STARTUP)
+            self._preferred[backend] = None
+            with contextlib.suppress(Exception):  # `init` reports it, on every rank
+                self._preferred[backend] = registry().backend(backend).factory().arrays
+            self._link.gather()  # a slow import must not count against the deadline
+        self._link.note(f"init({backend!r}, check={check})", 60 if first else None)
+        options = {name: self._settings[name] for name in ("timeout", "device")}
+        return anycomm.init(backend, check=check, **options)
+
+    def _load(self, device: Device, name: str) -> str | None:
+        if (name, device) not in self._unusable:
+            self._link.note(f"the import of {name}", STARTUP)
+            reason = None
+            try:
+                _arrays.adapter_named(name).empty((1,), "uint8", device)
+            except Exception as error:
+                reason = f"{name} can't make arrays on {device.kind} here: {error!r:.150}"
+            self._unusable[name, device] = next(filter(None, self._link.gather(reason)), None)
+        return self._unusable[name, device]
+
+    def close(self, checks: list[bool | None]) -> Message:
+        record = Record("close()")
+        self._link.note(record.doing)
+        try:
+            while self._extra:
+                self._extra.pop().close()
+            for check in checks:
+                if check in self._shared:
+                    self._shared.pop(check).close()
+        except Exception as error:
+            self.abandon(f"close() raised {error!r}")
+            return _raised(record, error)
+        return {}
+
+    def abandon(self, reason: str) -> Message:
+        """Give up every communicator, which also frees the ranks that wait for this one."""
+        for comm in [*self._extra, *self._shared.values()]:
+            for step in (partial(comm.abort, reason), comm.close):
+                with contextlib.suppress(Exception):
+                    step()
+        self._extra.clear()
+        self._shared.clear()
+        return {}
+
+
+def _raised(record: Record, error: Exception) -> Message:
+    text = f"{record.doing}: raised {type(error).__name__}: {error}"
+    if not isinstance(error, anycomm.CommError) or error.__cause__:
+        text += "\n" + "".join(traceback.format_exception(error, limit=-6))
+    unavailable = isinstance(error, anycomm.BackendUnavailableError)
+    return {
+        "raised": text.rstrip(),
+        "echo": is_echo(error),
+        "unavailable": str(error) * unavailable,
+    }
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the referee speaks for the job
+    warnings.filterwarnings("ignore", module="paddle")
+    link = Link(introduce="--introduce" in sys.argv)
+    settings = link.order()
+    if settings is None:
+        return
+    load_plugins(settings["plugins"])
+    worker = Worker(link, settings)
+    link.reply(None)
+    while order := link.order():
+        link.reply(getattr(worker, order["do"])(*order["with"]))
+
+
+if __name__ == "__main__":
+    main()
