@@ -9,13 +9,16 @@ from anycomm_paddle._library import paddle
 
 
 def adopt(group: Any) -> Adoption:
-    if group.rank < 0:
+    rank, size = group.rank, len(group.ranks)
+    if group.ranks == [paddle.distributed.get_rank()]:
+        rank = 0  # Paddle calls even its member an outsider, and makes no process group
+    if rank < 0:
         raise ValueError(
             f"this process is not in the Paddle group of ranks {group.ranks}; "
             "only its members may adopt it"
         )
     place = paddle.framework._current_expected_place_()
-    if group.nranks == 1:  # Paddle makes no process group for it
+    if size == 1:
         library = "NCCL" if place.is_gpu_place() else "GLOO"
     elif group.process_group is None:
         raise ValueError("this Paddle group belongs to a static graph; adopt one from dynamic mode")
@@ -33,11 +36,11 @@ def adopt(group: Any) -> Adoption:
         raise ValueError("to adopt a Paddle NCCL group, first call paddle.set_device for its GPU")
 
     def all_gather(data: bytes) -> list[bytes]:
-        if group.nranks == 1 or not data:  # an empty all_gather ends the process
-            return [data] * int(group.nranks)
+        if size == 1 or not data:  # an empty all_gather ends the process
+            return [data] * size
         mine = np.frombuffer(data, np.uint8)
-        rows = paddle.to_tensor(np.tile(mine, group.nranks), place=place)
+        rows = paddle.to_tensor(np.tile(mine, size), place=place)
         group.process_group.all_gather_into_tensor(rows, paddle.to_tensor(mine, place=place), True)
-        return [row.tobytes() for row in rows.numpy().reshape(group.nranks, -1)]
+        return [row.tobytes() for row in rows.numpy().reshape(size, -1)]
 
-    return Adoption(group.rank, group.nranks, backend, device, all_gather)
+    return Adoption(rank, size, backend, device, all_gather)

@@ -1,7 +1,7 @@
 """What Gloo and NCCL share: Paddle gives both the same process-group interface."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from anycomm.plugin import Backend, Bootstrap, Buffer, Device, Handle
@@ -90,10 +90,6 @@ class ProcessGroupBackend(Backend):
         elif out.address != x.address:
             self._copy(out, x, stream)
         return self._call(stream, "reduce", _operand(out), root, OPS[reduction])
-
-    def _rows(self, buffer: Buffer) -> Sequence[Buffer]:
-        step = buffer.nbytes // self.size
-        return [buffer[start : start + step] for start in range(0, buffer.nbytes, step)]
 
     def baseline(
         self, op: str, x: Any, out: Buffer | None, reduction: str, root: int

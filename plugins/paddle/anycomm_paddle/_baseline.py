@@ -6,7 +6,7 @@ from typing import Any
 
 from anycomm.plugin import Buffer
 from anycomm_paddle._library import paddle
-from anycomm_paddle._tensors import tensor_of
+from anycomm_paddle._tensors import rows_of, tensor_of
 
 dist = paddle.distributed
 Call = Callable[[], object]
@@ -22,7 +22,7 @@ class Calls:
 
         @cache  # built at the first call, when both ends of a pair are sure to want it
         def wrapped(pair: tuple[int, int] | None = None) -> Any:
-            ranks = pair if pair and gloo else range(size)
+            ranks = pair or range(size)
             names = [self._names[n] for n in ranks]
             return dist.communication.group.Group(ranks.index(rank), -1, names, group(pair))
 
@@ -34,60 +34,73 @@ class Calls:
         calls: dict[str, Call] = {
             "all_gather_object": lambda: dist.all_gather_object([], obj, group()),
             "broadcast_object": lambda: dist.broadcast_object_list([obj], name, group()),
-            "send_object": lambda: dist.send_object_list([obj], name, group((me, root))),
-            "recv_object": lambda: dist.recv_object_list([None], name, group((root, me))),
         }
+        if self._gloo:  # on NCCL these are unbatched, and would need communicators of their own
+            calls["send_object"] = lambda: dist.send_object_list([obj], name, group((me, root)))
+            calls["recv_object"] = lambda: dist.recv_object_list([None], name, group((root, me)))
         return calls.get(op)
 
     def for_arrays(
         self, op: str, x: Buffer | None, out: Buffer | None, reduction: Any, root: int
     ) -> Call:
-        a, b = (None if buffer is None else tensor_of(buffer) for buffer in (x, out))
-        call = self._message(op, a, b, root) or self._collective(op, a, b, reduction, root)
-        held = partial(call)
-        held.buffers = x, out  # type: ignore[attr-defined]  # the tensors don't own their memory
-        return held
+        if op in ("send", "recv", "sendrecv"):
+            call = partial(self._messages(op, _tensor(x), _tensor(out), root))
+        else:
+            call = self._collective(op, x, out, reduction, root)
+        vars(call)["buffers"] = x, out  # the tensors don't own their memory
+        return call
 
-    def _message(self, op: str, x: Any, out: Any, peer: int) -> Call | None:
+    def _messages(self, op: str, x: Any, out: Any, peer: int) -> Call:
         group, me, names = self._group, self._rank, self._names
-        to, source = (peer, peer) if op != "sendrecv" else (me + 1, me - 1)
-        to, source = to % self._size, source % self._size
+        dst, src = (
+            ((me + 1) % self._size, (me - 1) % self._size) if op == "sendrecv" else [peer] * 2
+        )
         into = x if out is None else out
+        send = (dist.send if self._gloo else dist.isend), x, names[dst], (me, dst)
+        recv = (dist.recv if self._gloo else dist.irecv), into, names[src], (src, me)
+        # Gloo's calls all block, so neighbours make them in opposite orders.
+        steps = {"send": [send], "recv": [recv]}.get(op, [recv, send] if me % 2 else [send, recv])
 
-        def send() -> object:
-            return dist.send(x, names[to], group((me, to)))
+        def in_turn() -> None:
+            for function, tensor, name, pair in steps:
+                function(tensor, name, group(pair))
 
-        def recv() -> object:
-            return dist.recv(into, names[source], group((source, me)))
-
-        def batch() -> None:
-            sending = dist.P2POp(dist.isend, x, names[to], group())
-            receiving = dist.P2POp(dist.irecv, out, names[source], group())
-            for task in dist.batch_isend_irecv([sending, receiving]):
+        def batched() -> None:
+            batch = [dist.P2POp(*step[:3], group()) for step in steps]
+            for task in dist.batch_isend_irecv(batch):
                 task.wait()
 
-        first, second = (recv, send) if me % 2 else (send, recv)  # Gloo's calls all block
-        shift: Call = (lambda: (first(), second())) if self._gloo else batch
-        return {"send": send, "recv": recv, "sendrecv": shift}.get(op)
+        return in_turn if self._gloo else batched
 
-    def _collective(self, op: str, x: Any, out: Any, reduction: Any, root: int) -> Call:
+    def _collective(
+        self, op: str, x: Buffer | None, out: Buffer | None, reduction: Any, root: int
+    ) -> partial[object]:
         group, name, stream = self._group(), self._names[root], dist.stream
-        mode = {"group": group, "sync_op": True, "use_calc_stream": not self._gloo}
         if op == "barrier":
             return partial(dist.barrier, group)
+        source, result = _tensor(x), _tensor(out)
+
+        def rows(buffer: Buffer | None, filler: Any) -> list[Any]:
+            if buffer is None:
+                return [filler] * self._size
+            return [tensor_of(row) for row in rows_of(buffer, self._size)]
+
         if op == "gather":
-            rows = [] if out is None else list(out.reshape([self._size, -1]))
-            return partial(stream.gather, x, rows, name, **mode)
-        if op == "scatter":
-            rows = [out] * self._size if x is None else list(x.reshape([self._size, -1]))
-            return partial(stream.scatter, out, rows, name, **mode)
-        # Paddle's reductions have no out-of-place form.
-        function, *args = {
-            "all_gather": (stream.all_gather, out, x),
-            "all_to_all": (stream.alltoall, out, x),
-            "broadcast": (stream.broadcast, x, name),
-            "all_reduce": (stream.all_reduce, x, reduction),
-            "reduce": (stream.reduce, x, name, reduction),
-            "reduce_scatter": (stream.reduce_scatter, out, x, reduction),
-        }[op]
-        return partial(function, *args, **mode)
+            function, *args = stream.gather, source, rows(out, source), name
+        elif op == "scatter":
+            function, *args = stream.scatter, result, rows(x, result), name
+        else:
+            function, *args = {
+                "all_gather": (stream.all_gather, result, source),
+                "all_to_all": (stream.alltoall, result, source),
+                "broadcast": (stream.broadcast, source, name),
+                # Paddle only reduces in place.
+                "all_reduce": (stream.all_reduce, source, reduction),
+                "reduce": (stream.reduce, source, name, reduction),
+                "reduce_scatter": (stream.reduce_scatter, result, source, reduction),
+            }[op]
+        return partial(function, *args, group=group, sync_op=True, use_calc_stream=not self._gloo)
+
+
+def _tensor(buffer: Buffer | None) -> Any:
+    return None if buffer is None else tensor_of(buffer)

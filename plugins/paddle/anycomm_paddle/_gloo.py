@@ -14,7 +14,7 @@ from anycomm_paddle import _sockets, _store
 from anycomm_paddle._backend import ProcessGroupBackend
 from anycomm_paddle._library import core, environment
 from anycomm_paddle._mesh import building
-from anycomm_paddle._tensors import tensor_of
+from anycomm_paddle._tensors import rows_of, tensor_of
 
 _LARGEST_GATHER = 1 << 16  # Paddle's gather copies the whole result twice, on every rank
 _LONGEST_ABORT = 2.0  # seconds
@@ -145,7 +145,7 @@ class Gloo(ProcessGroupBackend):
     def gather(self, x: Buffer, out: Buffer | None, root: int, stream: int, block: bool) -> None:
         if out is None:  # Paddle writes to it on every rank
             out = _scratch(x.nbytes * self.size)
-        rows = [tensor_of(row) for row in self._rows(out)]
+        rows = [tensor_of(row) for row in rows_of(out, self.size)]
         self._call(stream, "gather", tensor_of(x), rows, root)
 
     def scatter(self, x: Buffer | None, out: Buffer, root: int, stream: int, block: bool) -> None:

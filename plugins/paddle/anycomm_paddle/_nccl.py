@@ -11,7 +11,7 @@ from anycomm.plugin import Bootstrap, Buffer, Device, Handle, Transfer
 from anycomm_paddle import _cuda
 from anycomm_paddle._backend import OPS, ProcessGroupBackend
 from anycomm_paddle._library import core
-from anycomm_paddle._tensors import place_of, tensor_of
+from anycomm_paddle._tensors import place_of, rows_of, tensor_of
 
 _NO_TIMEOUT_MS = 2**31 - 1  # deadlines are the core's; Paddle only uses this one to trace
 
@@ -79,5 +79,5 @@ class Nccl(ProcessGroupBackend):
         return self.post(self._by_rank(x), [(out, root)], stream)
 
     def _by_rank(self, buffer: Buffer | None) -> list[Transfer]:
-        rows = () if buffer is None else self._rows(buffer)
+        rows = () if buffer is None else rows_of(buffer, self.size)
         return [(row, peer) for peer, row in enumerate(rows)]

@@ -2,12 +2,12 @@
 
 Paddle files the deleter of foreign memory under its address. Wrapping an address twice leaks the
 first owner with `from_dlpack`, and aborts the process with `frombuffer`. So memory is wrapped once,
-as a tensor that spans the address space, and each buffer is a slice of that, which is also ten
-times quicker. A slice owns nothing: its buffer must outlive the work.
+as a window that spans the address space, and each buffer is a slice of that. A slice owns nothing:
+its buffer must outlive the work, and the slice may be kept for the next buffer at that address.
 """
 
 import itertools
-from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any
 
 from anycomm.plugin import Buffer, Device
@@ -16,7 +16,6 @@ from anycomm_paddle._library import core, paddle
 _SPAN = 1 << 57
 # Each window starts at an address of its own, below any that a process is given.
 _origins = itertools.count(16, 16)
-_windows: dict[tuple[str, str, int], tuple[Callable[[int, int], Any], int]] = {}
 
 
 def place_of(device: Device) -> Any:
@@ -27,19 +26,28 @@ def place_of(device: Device) -> Any:
     return paddle.CUDAPlace(device.index)
 
 
-def _window(device: str, dtype: str, misalignment: int) -> tuple[Callable[[int, int], Any], int]:
+@cache
+def _window(device: str, dtype: str, misalignment: int) -> tuple[Any, int]:
     origin = next(_origins) + misalignment
     memory = Buffer(origin, _SPAN, owner=None, dtype=dtype, device=device)
-    dense = core.from_dlpack(memory.__dlpack__())
-    made = paddle.Tensor(dense, place=dense._place())._slice, origin
-    return _windows.setdefault((device, dtype, misalignment), made)
+    return core.from_dlpack(memory.__dlpack__()), origin
+
+
+@lru_cache(maxsize=1024)
+def _slice(address: int, nbytes: int, dtype: str, device: str) -> Any:
+    count = Buffer(address, nbytes, owner=None, dtype=dtype).count
+    itemsize = nbytes // count
+    window, origin = _window(device, dtype, address % itemsize)
+    start = (address - origin) // itemsize
+    # Without a place, the constructor would copy it to the current device.
+    return paddle.Tensor(window._slice(start, start + count), window._place())
 
 
 def tensor_of(buffer: Buffer) -> Any:
     """A flat tensor on the memory of `buffer`, which is not empty."""
-    address, count = buffer.address, buffer.count
-    itemsize = buffer.nbytes // count
-    key = buffer.device, buffer.dtype, address % itemsize
-    cut, origin = _windows.get(key) or _window(*key)
-    start = (address - origin) // itemsize
-    return cut(start, start + count)
+    return _slice(buffer.address, buffer.nbytes, buffer.dtype, buffer.device)
+
+
+def rows_of(buffer: Buffer, count: int) -> list[Buffer]:
+    step = buffer.nbytes // count
+    return [buffer[start : start + step] for start in range(0, buffer.nbytes, step)]
