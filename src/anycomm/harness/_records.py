@@ -48,7 +48,8 @@ def decode(kind: Any, value: Any, where: str) -> Any:
     if dataclasses.is_dataclass(kind):
         return _record(kind, decode(dict, value, where), where)
     if origin in (int, float):
-        if type(value) not in (int, origin) or not abs(value) < math.inf:
+        finite = type(value) in (int, float) and abs(value) < math.inf
+        if not finite or (origin is int and value != int(value)):
             raise _misfit(where, _WANTED[origin], value)
         if not 0 <= value < _LARGEST:
             raise _misfit(where, "from 0 to 2^63", value)

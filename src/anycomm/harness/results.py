@@ -73,7 +73,7 @@ class Baseline(Timing):
 
 @dataclass(kw_only=True)
 class Pair(_Record):
-    """A second collective in flight with the first. Each is timed to its own completion."""
+    """A second collective in flight with the first. The time runs until both are done."""
 
     op: str
     bytes: int | None = None

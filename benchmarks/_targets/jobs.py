@@ -1,0 +1,144 @@
+"""Starts the ranks for a measurement, and reads what they found."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from anycomm._job import spawn
+from anycomm.harness.statistics import Ratio, median, median_interval, paired_ratio
+
+_SCRIPT = Path(__file__).parent.parent / "targets.py"
+_FRAMEWORKS = ("torch", "paddle", "cupy", "mpi4py")
+_START_UP = """
+import sys, time
+start = time.perf_counter()
+{}
+taken = time.perf_counter() - start
+sys.stdout.write(" ".join([str(taken * 1e6), *(n for n in {} if n in sys.modules)]) + "\\n")
+"""
+
+
+class JobError(Exception):
+    pass
+
+
+class Race(NamedTuple):
+    """anycomm and a peer at one point: the microseconds of each round."""
+
+    op: str
+    nbytes: int
+    peer: str
+    ours: list[float]
+    forms: dict[str, list[float]]
+
+    @property
+    def form(self) -> str:
+        """The peer's fastest."""
+        return min(self.forms, key=lambda name: paired_ratio(self.forms[name], self.ours).value)
+
+    @property
+    def theirs(self) -> list[float]:
+        return self.forms[self.form]
+
+    @property
+    def speedup(self) -> Ratio:
+        return paired_ratio(self.theirs, self.ours)
+
+    @property
+    def slowdown(self) -> Ratio:
+        return paired_ratio(self.ours, self.theirs)
+
+    def excess(self, unit_us: float = 1) -> Ratio:
+        """anycomm's time less the peer's."""
+        more = [(a - b) / unit_us for a, b in zip(self.ours, self.theirs, strict=True)]
+        return Ratio(median(more), median_interval(more))
+
+    @classmethod
+    def of(cls, found: dict[str, Any]) -> "Race":
+        return cls(*(found[key] for key in ("op", "bytes", "peer", "ours", "forms")))
+
+
+@dataclass(frozen=True)
+class Bench:
+    """How to measure, as the command line asks."""
+
+    mpich_python: Path | None
+    effort: float
+    bind: bool
+    ops: list[str] | None
+    sizes: list[int] | None
+    largest: int
+
+    def run(
+        self,
+        program: str,
+        backend: str,
+        points: list[tuple[str, int]],
+        *,
+        python: Path | None = None,
+        ranks: int = 2,
+        **more: Any,
+    ) -> list[dict[str, Any]]:
+        points = [
+            (op, nbytes)
+            for op, nbytes in points
+            if op in (self.ops or [op]) and nbytes in (self.sizes or [nbytes])
+        ]
+        if not points:
+            return []
+        mpi = backend == "mpi" or more.get("peer") == "mpi4py"
+        # Gloo has threads of its own, and its launchers leave ranks unbound.
+        bind = self.bind and ranks == 2 and "gloo" not in backend
+        cores = sorted(os.sched_getaffinity(0))[:2] if ranks > 2 else None
+        env = {"OMPI_MCA_mpi_yield_when_idle": "1"} if cores else {}
+        with tempfile.TemporaryDirectory() as folder:
+            job = {"program": program, "backend": backend, "points": points, "folder": folder}
+            job |= {"bind": bind, "cores": cores, **more}
+            launcher = ["-m", "anycomm", "run", "-n", str(ranks), *["--backend", "mpi"] * mpi]
+            done = subprocess.run(
+                [python or sys.executable, *launcher, _SCRIPT, "--as-rank", json.dumps(job)],
+                env=os.environ | env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+            )
+            if done.returncode:
+                raise JobError(f"the ranks on {backend} failed:\n{done.stdout[-4000:]}")
+            found: list[dict[str, Any]] = json.loads(Path(folder, "found.json").read_text())
+        return found
+
+    def race(
+        self, backend: str, peer: str, points: list[tuple[str, int]], **more: Any
+    ) -> list[Race]:
+        slow = "gloo" in backend or more.get("ranks", 2) > 2  # and noisy
+        job = {"peer": peer, "array": "numpy", "batch": 4 if "gloo" in backend else 32}
+        job |= {"seconds": (0.5 if slow else 0.03) * self.effort, "rounds": self.rounds}
+        return [Race.of(found) for found in self.run("races", backend, points, **job | more)]
+
+    @property
+    def rounds(self) -> int:
+        return max(6, round(15 * self.effort**0.5))
+
+    def start_up(self, ranks: int) -> tuple[Race, set[str]]:
+        """Fresh processes by turns, and the frameworks that anycomm's imported."""
+        statements = ("import anycomm; comm = anycomm.init('shm')", "import numpy")
+        times: tuple[list[float], list[float]] = ([], [])
+        imported = set()
+        for _ in range(1 + self.rounds):  # the first fills the file cache
+            for statement, taken in zip(statements, times, strict=True):
+                argv = [sys.executable, "-c", _START_UP.format(statement, _FRAMEWORKS)]
+                with tempfile.TemporaryFile("a+") as log:
+                    if spawn.start(argv, ranks, mpi=False, stdout=log).wait():
+                        raise JobError(f"`{statement}` failed")
+                    log.seek(0)
+                    lines = [line.split() for line in log]
+                taken.append(max(float(words[0]) for words in lines))
+                imported |= {name for words in lines for name in words[1:]}
+        label = f"{ranks} rank{'s' * (ranks > 1)}"
+        return Race(label, 0, "import numpy", times[0][1:], {"": times[1][1:]}), imported

@@ -1,0 +1,6 @@
+"""The benchmark: `anycomm bench`, and `anycomm.harness.bench` from Python."""
+
+from anycomm.harness.bench._settings import Settings
+from anycomm.harness.bench._sweep import Progress, bench
+
+__all__ = ["Progress", "Settings", "bench"]

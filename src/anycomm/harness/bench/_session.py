@@ -1,0 +1,219 @@
+"""The communicators and array frameworks of one run."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import anycomm
+from anycomm import _arrays, _introspect
+from anycomm._device import CPU, Device
+from anycomm._errors import BackendUnavailableError
+from anycomm.harness.bench._data import Arrays
+from anycomm.harness.bench._environment import Place
+from anycomm.harness.bench._settings import Settings
+from anycomm.harness.bench._task import Workload
+from anycomm.harness.bench._timing import Action, Call, fused, nothing
+from anycomm.harness.bench.catalog import CATALOG, Row
+from anycomm.plugin._registry import registry
+
+
+class SetupError(ValueError):
+    """The options don't suit this job. Every rank raises it."""
+
+
+class Channels:
+    """One backend's communicators. Building it is collective."""
+
+    def __init__(self, world: Any, settings: Settings, stack: contextlib.ExitStack) -> None:
+        def split(parent: Any, color: int | None) -> Any:
+            child = parent.split(color)
+            return None if child is None else stack.enter_context(child)
+
+        self._stack = stack
+        self._stages: dict[tuple[int, Arrays], Any] = {}
+        self.world, group, turns = world, world, settings.groups
+        if settings.group_mode == "disjoint" and settings.groups > 1:
+            group, turns = split(world, world.rank // (world.size // settings.groups)), 1
+        self._main = [group, *(split(group, 0) for _ in range(turns - 1))]
+        self.pair = split(group, 0) if settings.pair else None
+        self._ends = self._main
+        if group.size > 2 and any(CATALOG[w.op].two_ranks for w in settings.workloads(None)):
+            color = 0 if group.rank in (0, group.size - 1) else None
+            self._ends = [split(comm, color) for comm in self._main]
+
+    def of(self, row: Row) -> list[Any]:
+        """The communicators that take turns at the operation; each None if this rank sits out."""
+        if row.name == "matrix":
+            return [self.world]
+        return self._ends if row.two_ranks else self._main
+
+    def stage(self, comm: Any, arrays: Arrays) -> Any:
+        """A pipeline stage on one of the communicators, kept for every size. Collective."""
+        from anycomm.pipeline import Stage
+
+        if (id(comm), arrays) not in self._stages:
+            peers = {(comm.rank + step) % comm.size for step in (-1, 1)}
+            stage = Stage(comm, arrays=arrays.framework, device=arrays.device, peers=peers)
+            self._stages[id(comm), arrays] = self._stack.enter_context(stage)
+        return self._stages[id(comm), arrays]
+
+
+class Contender(NamedTuple):
+    name: str
+    channels: Channels
+    arrays: Arrays
+    side_stream: int | None
+    """For work that is to overlap with the current stream's."""
+
+    def finish(self, comms: Sequence[Any], timeout: float) -> Action:
+        """Waits for what calls on these communicators have only enqueued."""
+        on_device = self.arrays.device != CPU
+        if not on_device and not _introspect.stream_ordered(self.channels.world):
+            return nothing
+        waits = [Call(_introspect.synchronize, (comm,)) for comm in comms if comm is not None]
+        # The library's own calls and the compute are on the stream, unknown to a communicator.
+        return fused(*waits, *[Call(self.arrays.settle, (timeout,))] * on_device)
+
+
+@dataclass
+class Session:
+    settings: Settings
+    control: Any
+    """The communicator on which the ranks agree and pool their samples."""
+    contenders: list[Contender]
+    places: list[Place]
+
+    @property
+    def group_size(self) -> int:
+        disjoint = self.settings.group_mode == "disjoint"
+        return len(self.places) // (self.settings.groups if disjoint else 1)
+
+    def size_for(self, work: Workload) -> int:
+        """The size of the communicator that a workload runs on."""
+        if work.op == "matrix":
+            return len(self.places)
+        return min(self.group_size, 2) if CATALOG[work.op].two_ranks else self.group_size
+
+    @property
+    def sharers(self) -> int:
+        """The ranks that draw on this host's memory."""
+        mine = self.places[self.control.rank].kernel
+        return sum(place.kernel == mine for place in self.places)
+
+
+def _memory_of(framework: str) -> tuple[str, ...]:
+    infos = (entry.info for entry in registry().arrays if entry.name == framework)
+    return next((info.memory for info in infos if info), ("cpu",))
+
+
+def _default_framework(comm: Any) -> str:
+    kind = Device(comm.device).kind
+    if kind == "cpu":
+        return "numpy"
+    names = [entry.name for entry in registry().arrays if kind in _memory_of(entry.name)]
+    for name in sorted(names, key=lambda name: (not comm.backend.startswith(name), name)):
+        with contextlib.suppress(Exception):  # not installed, or built without this device
+            if _arrays.adapter_named(name).device_count(kind):
+                return name
+    raise SetupError(f"no installed framework has {kind} arrays; install CuPy, torch or Paddle")
+
+
+def _arrays_for(comm: Any, framework: str | None) -> Arrays:
+    framework, device = framework or _default_framework(comm), Device(comm.device)
+    memory = _memory_of(framework)
+    if device.kind not in memory and "cpu" not in memory:
+        raise SetupError(
+            f"{framework} arrays can't live on {device}, where {comm.backend} runs; "
+            f"add --device {memory[0]}"
+        )
+    arrays = Arrays(framework, device if device.kind in memory else CPU)
+    try:
+        if arrays.device != CPU:
+            _arrays.adapter_named(framework).bind(arrays.device)
+        arrays.empty((1,), "float32")
+    except Exception as error:
+        raise SetupError(f"can't make {framework} arrays on {arrays.device}: {error}") from error
+    return arrays
+
+
+def _agreed_arrays(control: Any, comm: Any, framework: str | None) -> Arrays:
+    try:
+        arrays, problem = _arrays_for(comm, framework), None
+    except SetupError as error:
+        problem = str(error)
+    for rank, found in enumerate(control.all_gather_object(problem)):
+        if found:
+            raise SetupError(found if problem and not rank else f"on rank {rank}, {found}")
+    return arrays
+
+
+def _control(given: Sequence[Any], timeout: float, stack: contextlib.ExitStack) -> Any:
+    """On one host, a communicator apart from those on trial, which may be broken."""
+    if all(backend is None or isinstance(backend, str) for backend in given):
+        with contextlib.suppress(BackendUnavailableError):
+            return stack.enter_context(anycomm.init("shm", timeout=timeout))
+    return None
+
+
+@contextlib.contextmanager
+def opened(backends: Sequence[Any], settings: Settings, optional: bool) -> Iterator[Session]:
+    """`backends` are names, which are opened and closed here, and communicators, which are not.
+
+    If they are `optional`, those that turn out to be unavailable to this job are left out.
+    """
+    refusal = None
+    with contextlib.ExitStack() as stack:
+        try:
+            control = _control(backends, settings.timeout, stack)
+            yield _session(control, _worlds(backends, settings, optional, stack), settings, stack)
+        except (SetupError, BackendUnavailableError) as error:
+            refusal = error  # all ranks have it, so they close in order, and don't abort
+    if refusal:
+        raise refusal
+
+
+def _worlds(
+    backends: Sequence[Any], settings: Settings, optional: bool, stack: contextlib.ExitStack
+) -> list[Any]:
+    worlds = []
+    for given in backends:
+        if given is not None and not isinstance(given, str):
+            worlds.append(given)
+            continue
+        try:
+            comm = anycomm.init(given, timeout=settings.timeout, device=settings.device)
+        except BackendUnavailableError:
+            if not optional or (given == backends[-1] and not worlds):
+                raise
+        else:
+            worlds.append(stack.enter_context(comm))
+    return worlds
+
+
+def _session(
+    control: Any, worlds: list[Any], settings: Settings, stack: contextlib.ExitStack
+) -> Session:
+    control = control or worlds[0]
+    if any((world.rank, world.size) != (control.rank, control.size) for world in worlds):
+        raise SetupError("communicators that are compared must have the same ranks")
+    if settings.group_mode == "disjoint" and control.size % settings.groups:
+        raise SetupError(f"{control.size} ranks don't divide into {settings.groups} equal groups")
+    here = Place.here(max(Device(world.device).index for world in worlds))
+    session = Session(settings, control, [], control.all_gather_object(here))
+    try:
+        settings.workloads(session.group_size)
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+    seen: Counter[str] = Counter()
+    for world in worlds:
+        seen[world.backend] += 1
+        name = world.backend + (f"#{seen[world.backend]}" if seen[world.backend] > 1 else "")
+        channels = Channels(world, settings, stack)
+        for framework in settings.frameworks() or [None]:
+            arrays, stream = _agreed_arrays(control, world, framework), None
+            if arrays.device != CPU and (settings.pair or settings.compute):
+                stream = _arrays.adapter_named(arrays.framework).new_stream(arrays.device)
+            session.contenders.append(Contender(name, channels, arrays, stream))
+    return session

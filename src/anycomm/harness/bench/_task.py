@@ -1,0 +1,94 @@
+"""What the benchmark needs of an operation."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from anycomm.harness.bench._data import Arrays, tiles
+from anycomm.harness.bench._timing import Action, Call
+from anycomm.harness.operations import Array, Where
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One curve over sizes, for which the backends compete."""
+
+    op: str
+    dtype: str | None = None
+    reduction: str | None = None
+    root: int | None = None
+    in_place: bool = False
+    mode: str = "blocking"
+    window: int | None = None
+    bitwidth: int | None = None
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A workload at one size, as one rank of its communicator sees it."""
+
+    work: Workload
+    elements: int
+    """In a block."""
+    rank: int
+    size: int
+    arrays: Arrays
+    seed: int = 0
+    """Differs between operations that are in flight together, so that crossed data shows."""
+
+    @property
+    def dtype(self) -> str:
+        return self.work.dtype or "uint8"
+
+    @property
+    def where(self) -> Where:
+        return Where(self.rank, self.size, self.work.reduction or "sum", self.work.root or 0)
+
+    def tiles(self) -> Array:
+        return tiles(self.dtype, self.work.reduction, self.size, self.elements, self.seed)
+
+
+class Task(ABC):
+    """One rank's buffers for an operation. Building one allocates, and doesn't communicate.
+
+    The backends and their baselines take turns on the same buffers, so none has luckier memory.
+    """
+
+    units = 1
+    """The operations in one go of `calls`."""
+    clocked = True
+    """Whether this rank's clock sees the whole operation."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def calls(self, comm: Any) -> list[Call]:
+        """The operation, as blocking calls to be made in turn."""
+
+    def start(self, comm: Any) -> Call:
+        """A call that gives a `Work`. Only the fixed-shape operations have one."""
+        raise NotImplementedError
+
+    def baseline(self, comm: Any) -> list[Action | None]:
+        """The library's own calls for the same, with None for one that it lacks. Collective."""
+        return [None]
+
+    def reset(self) -> None:  # noqa: B027
+        """Restore the inputs, and spoil the outputs."""
+
+    def wrong(self, returned: tuple[Any, ...]) -> int:
+        """The wrong elements after `reset` and one go of `calls`, which returned these."""
+        return 0
+
+
+class Idle(Task):
+    """A rank that the operation leaves out."""
+
+    clocked = False
+
+    def calls(self, comm: Any) -> list[Call]:
+        return []
+
+    def baseline(self, comm: Any) -> list[Action | None]:
+        return []
