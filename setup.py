@@ -1,6 +1,7 @@
 """The compiled modules. Everything else is in pyproject.toml."""
 
 import os
+from glob import glob
 
 import numpy
 from Cython.Build import cythonize
@@ -16,8 +17,8 @@ def extension(name, *sources):
     return Extension(
         name,
         list(sources),
-        include_dirs=[folder, numpy.get_include()],
-        depends=[f"{folder}/{file}" for file in os.listdir(folder) if file.endswith(".h")],
+        include_dirs=[folder, "include", numpy.get_include()],
+        depends=[*glob(f"{folder}/*.h"), *glob("include/*.h")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("_GNU_SOURCE", "1")],
         extra_compile_args=FLAGS,
     )

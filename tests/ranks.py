@@ -42,7 +42,7 @@ def mpirun(n):
     assert program, "mpirun is missing; install the development requirements"
     if not shutil.which("ompi_info", path=str(Path(program).parent)):
         return [program, "-n", str(n)]
-    loopback = ["--mca", "btl", "self,sm", "--prtemca", "oob_tcp_if_include", "lo"]
+    loopback = ["--mca", "btl", "self,sm"]
     flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
     return [program, *flags, *loopback, "-n", str(n)]
 

@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any, final
 
 from anycomm._device import Device
+from anycomm.plugin._arrays import ArrayAdapter
 
 @final
 class Buffer:
@@ -35,3 +36,38 @@ class Buffer:
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __dlpack__(self, **options: Any) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
+
+@final
+class Kind:
+    name: str
+    adapter: ArrayAdapter
+    memory: str | None
+    def __init__(
+        self,
+        array_type: type,
+        name: str,
+        adapter: ArrayAdapter,
+        memory: str | None,
+        export: Callable[[Any], Any] | None,
+        written: Callable[[Any], None] | None,
+    ) -> None: ...
+
+@final
+class View:
+    array: Any
+    kind: Kind
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    device: Device
+    buffer: Buffer
+    contiguous: bool
+    readonly: bool
+
+def wrap(data: bytes | bytearray | memoryview) -> Buffer: ...
+def allocate(nbytes: int) -> Buffer: ...
+def copy(dst: Buffer, src: Buffer) -> None: ...
+def prefer_huge_pages(fresh: Buffer) -> None: ...
+def classify_with(function: Callable[[type], Kind]) -> None: ...
+def kind(array: object) -> Kind: ...
+def view(array: object) -> View | None: ...

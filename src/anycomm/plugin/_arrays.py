@@ -33,7 +33,8 @@ class ArrayAdapter(ABC):
         """`array`, or an alias of its memory that the framework is willing to export.
 
         None if the memory doesn't hold the values as they read, as under a lazy conjugate; the
-        core then goes through `assign`. It is called for every array of every call.
+        core then goes through `assign`, and reads the array's `shape`, `dtype` and
+        `__dlpack_device__()`. It is called for every array of every call.
         """
         return array
 

@@ -1,0 +1,73 @@
+/* The layout of a channel, and copies between processes. */
+#include "channel.h"
+
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/uio.h>
+
+#define PROBE 0x616e79636f6d6d21
+
+/* Each rank's rings take about 4 MiB in all, and only the pages that are used. */
+static size_t ring_bytes(int size) {
+    size_t nbytes = 256 << 10;
+    while (nbytes > (16 << 10) && nbytes * (size_t)size > (4 << 20)) nbytes /= 2;
+    return nbytes;
+}
+
+size_t channel_nbytes(int size) {
+    size_t ranks = (size_t)size;
+    return sizeof(Bell) + ranks * sizeof(Desk) + ranks * ranks * (sizeof(Pipe) + ring_bytes(size));
+}
+
+int channel_attach(Channel *channel, char *memory, int rank, int size) {
+    size_t ranks = (size_t)size;
+    *channel = (Channel){.rank = rank, .size = size, .probe = PROBE};
+    channel->ring_bytes = ring_bytes(size);
+    channel->bell = (Bell *)memory;
+    channel->desks = (Desk *)(channel->bell + 1);
+    channel->pipes = (char *)(channel->desks + size);
+    channel->pids = calloc(ranks, sizeof(pid_t));
+    channel->ends = calloc(2 * ranks, sizeof(End));
+    channel->busy = calloc(2 * ranks, sizeof(int));
+    channel->sources = calloc(ranks, sizeof(char *));
+    return channel->pids && channel->ends && channel->busy && channel->sources;
+}
+
+void channel_release(Channel *channel) {
+    free(channel->pids);
+    free(channel->ends);
+    free(channel->busy);
+    free(channel->sources);
+    *channel = (Channel){.error = EBADF};
+}
+
+int channel_copy(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing) {
+    while (nbytes) {
+        struct iovec here = {local, nbytes}, there = {remote, nbytes};
+        ssize_t copied = (writing ? process_vm_writev : process_vm_readv)(
+            channel->pids[peer], &here, 1, &there, 1, 0);
+        if (copied <= 0) {
+            channel->error = copied ? errno : EFAULT;
+            channel->error_peer = peer;
+            return 0;
+        }
+        local += copied;
+        remote += copied;
+        nbytes -= (size_t)copied;
+    }
+    return 1;
+}
+
+int channel_probe(Channel *channel, int peer, pid_t pid, char *address) {
+    uint64_t word = 0;
+    channel->pids[peer] = pid;
+    int allowed = channel_copy(channel, peer, (char *)&word, address, sizeof word, 0) &&
+                  word == PROBE && channel_copy(channel, peer, (char *)&word, address, sizeof word, 1);
+    channel->error = 0;
+    return allowed;
+}
+
+/* Under Yama only ancestors may read a process; this admits the launcher's other children too. */
+void let_siblings_copy(void) {
+    if (getppid() > 1) prctl(PR_SET_PTRACER, getppid(), 0, 0, 0);
+}

@@ -1,0 +1,114 @@
+/* One channel's shared memory, and the state machines that move data through it. */
+#ifndef ANYCOMM_CHANNEL_H
+#define ANYCOMM_CHANNEL_H
+
+#include <stddef.h>
+#include <sys/types.h>
+
+#include "bell.h"
+
+#define CELLS 64
+#define CELL_BYTES 48
+#define SLOT_BYTES (256 << 10)
+
+/* One piece of a message. A small one shares the cache line of its flag. */
+typedef struct {
+    _Alignas(64) _Atomic uint32_t number; /* counts from 1 */
+    uint32_t nbytes;                      /* 0 if the receiver is to copy from `address` */
+    uint64_t total;
+    union {
+        char data[CELL_BYTES];
+        char *address;
+    };
+} Cell;
+
+/* From one rank to another. A ring of bytes follows it, for pieces too large for their cell. */
+typedef struct {
+    Cell cells[CELLS];
+    APART _Atomic uint32_t cells_read;
+    _Atomic uint64_t bytes_read;
+    /* A single-copy message, of which both ends claim pieces. */
+    APART _Atomic uint32_t granted;
+    char *destination;
+    _Atomic uint64_t claimed, copied;
+} Pipe;
+
+/* What a rank shows the others in one round of a collective. */
+typedef struct {
+    APART _Atomic uint64_t round;
+    const char *address;
+    char small[CELL_BYTES];
+    APART char large[SLOT_BYTES];
+} Slot;
+
+typedef struct {
+    Bell bell;
+    Slot slots[2];
+} Desk;
+
+typedef struct Transfer {
+    struct Transfer *next;
+    char *data;
+    size_t nbytes, moved;
+    size_t *unfinished; /* its batch's count */
+    int peer, announced;
+} Transfer;
+
+/* This process's side of one pipe. */
+typedef struct {
+    Transfer *first, *last;
+    uint32_t cells, cells_read;
+    uint64_t bytes, bytes_read;
+} End;
+
+enum { OP_BARRIER, OP_MOVE, OP_REDUCE, OP_REDUCE_SCATTER };
+enum { SUM, PROD, MIN, MAX, AVG };
+#define EVERY_RANK (-1)
+
+typedef struct {
+    int op, from, to; /* a rank or EVERY_RANK */
+    int stacked;      /* `x` has a row for each rank */
+    int dtype, reduction;
+    const char *x;
+    char *out;
+    size_t nbytes; /* of one row */
+    size_t offset, piece;
+    int phase, shown, seen, finished;
+} Collective;
+
+typedef struct {
+    int rank, size, single_copy;
+    int error, error_peer; /* an errno value; the channel is then dead */
+    size_t ring_bytes;
+    Bell *bell; /* rung for collectives */
+    Desk *desks;
+    char *pipes;
+    pid_t *pids;
+    End *ends; /* to each peer, then from each */
+    int *busy, busy_count;
+    const char **sources;
+    uint64_t round, probe;
+    Collective now;
+} Channel;
+
+size_t channel_nbytes(int size);
+int channel_attach(Channel *channel, char *memory, int rank, int size);
+void channel_release(Channel *channel);
+int channel_probe(Channel *channel, int peer, pid_t pid, char *address);
+int channel_copy(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing);
+void let_siblings_copy(void);
+
+int message_try(Channel *channel, int receiving, int peer, char *data, size_t nbytes);
+void message_queue(Channel *channel, int receiving, Transfer *transfer);
+int messages_advance(Channel *channel);
+
+int collective_poll(void *channel);
+
+size_t dtype_size(int dtype);
+void reduce(char *out, const char **sources, int count, size_t nbytes, int dtype, int reduction);
+
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+static inline size_t whole_lines(size_t nbytes) { return (nbytes + 63) & ~(size_t)63; }
+static inline Bell *own_bell(Channel *channel) { return &channel->desks[channel->rank].bell; }
+
+#endif

@@ -1,0 +1,170 @@
+/* Messages between two ranks: through a ring when small, and in one copy when large. */
+#include <string.h>
+
+#include "channel.h"
+
+#define SINGLE_COPY_BYTES (64 << 10)
+#define PIECE_BYTES (16 << 10)
+#define CLAIM_BYTES (1 << 20)
+
+#define LOAD(word) atomic_load_explicit(&(word), memory_order_acquire)
+#define STORE(word, value) atomic_store_explicit(&(word), value, memory_order_release)
+
+static Pipe *pipe_of(Channel *channel, int from, int to) {
+    size_t index = (size_t)from * (size_t)channel->size + (size_t)to;
+    return (Pipe *)(channel->pipes + index * (sizeof(Pipe) + channel->ring_bytes));
+}
+
+/* Where the next piece starts, as a count of bytes: a piece never wraps around the ring. */
+static uint64_t place(Channel *channel, uint64_t bytes, size_t nbytes) {
+    size_t left = channel->ring_bytes - (bytes & (channel->ring_bytes - 1));
+    return nbytes <= left ? bytes : bytes + left;
+}
+
+static char *in_ring(Channel *channel, Pipe *pipe, uint64_t bytes) {
+    return (char *)(pipe + 1) + (bytes & (channel->ring_bytes - 1));
+}
+
+static int has_room(Channel *channel, End *end, Pipe *pipe, uint64_t until) {
+    for (int fresh = 0;; fresh = 1) {
+        if (end->cells - end->cells_read < CELLS && until - end->bytes_read <= channel->ring_bytes)
+            return 1;
+        if (fresh) return 0;
+        end->cells_read = LOAD(pipe->cells_read);
+        end->bytes_read = LOAD(pipe->bytes_read);
+    }
+}
+
+/* Copies one unclaimed piece of a granted message. Either end may be away, or do half. */
+static int copy_piece(Channel *channel, Pipe *pipe, Transfer *transfer, char *remote, int writing) {
+    size_t total = transfer->nbytes;
+    if (LOAD(pipe->claimed) >= total) return 0;
+    size_t piece = smaller(whole_lines((total + 1) / 2), CLAIM_BYTES);
+    size_t start = atomic_fetch_add(&pipe->claimed, piece);
+    if (start >= total) return 0;
+    /* The receiver takes pieces from the front and the sender from the back, so that in a
+       repeated transfer each keeps to the memory that its cache already has. */
+    size_t pieces = (total + piece - 1) / piece;
+    size_t index = writing ? pieces - 1 - transfer->moved : transfer->moved;
+    transfer->moved++;
+    start = index * piece;
+    piece = smaller(piece, total - start);
+    if (!channel_copy(channel, transfer->peer, transfer->data + start, remote + start, piece, writing))
+        return 0;
+    if (atomic_fetch_add(&pipe->copied, piece) + piece == total)
+        bell_ring(&channel->desks[transfer->peer].bell);
+    return 1;
+}
+
+static int send_step(Channel *channel, End *end, Transfer *transfer) {
+    Pipe *pipe = pipe_of(channel, channel->rank, transfer->peer);
+    if (transfer->announced) {
+        if (LOAD(pipe->granted) != end->cells) return POLL_IDLE;
+        int moved = copy_piece(channel, pipe, transfer, pipe->destination, 1);
+        return LOAD(pipe->copied) == transfer->nbytes ? POLL_DONE : moved ? POLL_MOVED : POLL_IDLE;
+    }
+    Cell *cell = &pipe->cells[end->cells % CELLS];
+    size_t piece = smaller(transfer->nbytes - transfer->moved, smaller(PIECE_BYTES, channel->ring_bytes / 4));
+    if (channel->single_copy && transfer->nbytes >= SINGLE_COPY_BYTES) piece = 0;
+    uint64_t start = end->bytes, until = start;
+    if (piece > CELL_BYTES) {
+        start = place(channel, start, piece);
+        until = start + whole_lines(piece);
+    }
+    if (!has_room(channel, end, pipe, until)) return POLL_IDLE;
+    if (piece) {
+        char *to = piece > CELL_BYTES ? in_ring(channel, pipe, start) : cell->data;
+        memcpy(to, transfer->data + transfer->moved, piece);
+    } else {
+        cell->address = transfer->data;
+        transfer->announced = 1;
+    }
+    cell->nbytes = (uint32_t)piece;
+    cell->total = transfer->nbytes;
+    STORE(cell->number, ++end->cells);
+    end->bytes = until;
+    transfer->moved += piece;
+    bell_ring(&channel->desks[transfer->peer].bell);
+    return transfer->moved == transfer->nbytes ? POLL_DONE : POLL_MOVED;
+}
+
+static int receive_step(Channel *channel, End *end, Transfer *transfer) {
+    Pipe *pipe = pipe_of(channel, transfer->peer, channel->rank);
+    Cell *cell = &pipe->cells[end->cells % CELLS];
+    Bell *sender = &channel->desks[transfer->peer].bell;
+    if (LOAD(cell->number) != end->cells + 1) return POLL_IDLE;
+    if (cell->total != transfer->nbytes) {
+        channel->error = EMSGSIZE;
+        channel->error_peer = transfer->peer;
+        return POLL_IDLE;
+    }
+    size_t piece = cell->nbytes;
+    if (piece > CELL_BYTES) {
+        uint64_t start = place(channel, end->bytes, piece);
+        memcpy(transfer->data + transfer->moved, in_ring(channel, pipe, start), piece);
+        end->bytes = start + whole_lines(piece);
+        STORE(pipe->bytes_read, end->bytes);
+    } else if (piece) {
+        memcpy(transfer->data + transfer->moved, cell->data, piece);
+    } else {
+        if (!transfer->announced) {
+            transfer->announced = 1;
+            pipe->destination = transfer->data;
+            STORE(pipe->claimed, 0);
+            STORE(pipe->copied, 0);
+            STORE(pipe->granted, end->cells + 1);
+            bell_ring(sender);
+        }
+        int moved = copy_piece(channel, pipe, transfer, cell->address, 0);
+        if (LOAD(pipe->copied) != transfer->nbytes) return moved ? POLL_MOVED : POLL_IDLE;
+        transfer->moved = transfer->nbytes;
+    }
+    transfer->moved += piece;
+    STORE(pipe->cells_read, ++end->cells);
+    bell_ring(sender);
+    return transfer->moved == transfer->nbytes ? POLL_DONE : POLL_MOVED;
+}
+
+static int step(Channel *channel, int index, Transfer *transfer) {
+    End *end = &channel->ends[index];
+    return (index < channel->size ? send_step : receive_step)(channel, end, transfer);
+}
+
+/* Completes a message of one piece at once, or does nothing. */
+int message_try(Channel *channel, int receiving, int peer, char *data, size_t nbytes) {
+    int index = receiving * channel->size + peer;
+    if (channel->ends[index].first || nbytes > smaller(PIECE_BYTES, channel->ring_bytes / 4))
+        return 0;
+    Transfer transfer = {.data = data, .nbytes = nbytes, .peer = peer};
+    return step(channel, index, &transfer) == POLL_DONE;
+}
+
+void message_queue(Channel *channel, int receiving, Transfer *transfer) {
+    int index = receiving * channel->size + transfer->peer;
+    End *end = &channel->ends[index];
+    if (end->first) {
+        end->last->next = transfer;
+    } else {
+        end->first = transfer;
+        channel->busy[channel->busy_count++] = index;
+    }
+    end->last = transfer;
+    ++*transfer->unfinished;
+}
+
+/* Takes one step on every pipe that has work; true if anything moved. */
+int messages_advance(Channel *channel) {
+    int moved = 0;
+    for (int at = 0; at < channel->busy_count && !channel->error; at++) {
+        End *end = &channel->ends[channel->busy[at]];
+        Transfer *transfer = end->first;
+        int state = step(channel, channel->busy[at], transfer);
+        moved |= state != POLL_IDLE;
+        if (state == POLL_DONE) {
+            end->first = transfer->next;
+            --*transfer->unfinished;
+            if (!end->first) channel->busy[at--] = channel->busy[--channel->busy_count];
+        }
+    }
+    return moved;
+}

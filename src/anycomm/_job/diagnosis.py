@@ -1,0 +1,108 @@
+"""Turns what the ranks say into a fault that names them."""
+
+from collections.abc import Callable
+
+from anycomm._job.faults import Fault, name_ranks
+from anycomm._job.wire import Message
+
+MOST_LINES = 12
+
+
+def _by_text(texts: dict[int, str]) -> list[str]:
+    """One line for the ranks that share a text."""
+    ranks: dict[str, list[int]] = {}
+    for rank, text in texts.items():
+        ranks.setdefault(text, []).append(rank)
+    lines = [f"{name_ranks(alike)} {text}" for text, alike in ranks.items()]
+    if len(lines) > MOST_LINES:
+        lines[MOST_LINES:] = [f"and {len(lines) - MOST_LINES} more"]
+    return lines
+
+
+def loss(ranks: list[int], reason: str, statuses: dict[int, Message]) -> Fault:
+    last = {rank: f"last reported {statuses[rank]['last']}" for rank in ranks if rank in statuses}
+    return Fault("lost", ranks, "; ".join([f"{name_ranks(ranks)} {reason}", *_by_text(last)]))
+
+
+def mismatch(ranks: list[int], lane: int, number: int, answers: dict[int, Message]) -> Fault:
+    calls = {rank: answer for rank, answer in sorted(answers.items()) if "call" in answer}
+    texts = {rank: calls.get(rank, {}).get("call", "(its call is not known)") for rank in ranks}
+    if lane < 0:
+        what = f"call {number + 1}"
+    else:
+        what = f"message {number + 1} from rank {ranks[0]} to rank {ranks[1]}"
+    early = all(answer["early"] for answer in answers.values())
+    late = "" if early else f". Results since {what} are invalid."
+    if refusals := {rank: call["refusal"] for rank, call in calls.items() if call["refusal"]}:
+        first = min(refusals)
+        text = f"{name_ranks(refusals)} could not make {what}, {texts[first]}{late}"
+        return Fault("remote", list(refusals), f"{text}\n{refusals[first]}", unsettled=True)
+    camps: dict[int, list[int]] = {}
+    for rank, call in calls.items():
+        camps.setdefault(call["signature"], []).append(rank)
+    largest = max(camps.values(), key=len, default=[])
+    outvoted = [rank for rank in calls if rank not in largest]
+    culprits = outvoted if outvoted and 2 * len(largest) > len(ranks) else ranks
+    text = f"{what} differs: {', '.join(_by_text(texts))}{late}"
+    return Fault("mismatch", culprits, text, unsettled=True)
+
+
+class Stall:
+    """Who waits for whom, when a call has timed out."""
+
+    def __init__(
+        self,
+        answers: dict[int, Message],
+        statuses: dict[int, Message],
+        awaited: Callable[[Message, dict[int, Message]], list[int]],
+    ) -> None:
+        self._answers = answers
+        self._states = {**statuses, **answers}
+        self._awaited = awaited
+        self._known: dict[object, list[int]] = {}
+
+    def _awaits(self, rank: int, wait: Message | None) -> list[int]:
+        if wait is None:
+            return []
+        key = (wait["group"], wait["name"], wait["number"], *wait.get("peers", ()))
+        if key not in self._known:
+            self._known[key] = self._awaited(wait, self._states)
+        return [peer for peer in self._known[key] if peer != rank]
+
+    def _doing(self, rank: int) -> str:
+        state = self._states.get(rank, {})
+        last = state.get("last", "no call")
+        if rank not in self._answers:
+            return f"did not answer (holding the GIL, stopped or cut off); last reported {last}"
+        if wait := state["wait"]:
+            awaits = self._awaits(rank, wait)
+            return f"waiting in {wait['text']}" + (f" for {name_ranks(awaits)}" if awaits else "")
+        return f"busy outside anycomm; last made {last}"
+
+    def fault(self, rank: int, report: Message) -> Fault:
+        wait = report["wait"]
+        missing = self._awaits(rank, wait)
+        # Follow the waits, to the ranks that hold everyone up or back to this one.
+        reached = dict.fromkeys(missing, rank)
+        queue = list(missing)
+        for waiter in queue:
+            for peer in self._awaits(waiter, self._answers.get(waiter, {}).get("wait")):
+                if peer not in reached:
+                    reached[peer] = waiter
+                    queue.extend([peer] if peer != rank else [])
+        head = f"rank {rank} timed out after {report['seconds']:g} s in {wait['text']}"
+        if missing:
+            head += f", waiting for {name_ranks(missing)}"
+        else:
+            others = [peer for peer in report["members"] if peer != rank]
+            silent = [peer for peer in others if peer not in self._answers]
+            reached = dict.fromkeys(silent or others or [rank], rank)
+            head += ", although every rank had arrived"
+        lines = _by_text({peer: self._doing(peer) for peer in sorted(reached) if peer != rank})
+        if missing and rank in reached:
+            cycle = [rank, reached[rank]]
+            while cycle[-1] != rank:
+                cycle.append(reached[cycle[-1]])
+            path = " -> ".join(f"rank {peer}" for peer in reversed(cycle))
+            lines.append(f"deadlock: the waits form a cycle, {path}")
+        return Fault("timeout", sorted(reached), "\n  ".join([head, *lines]))

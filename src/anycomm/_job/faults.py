@@ -1,0 +1,27 @@
+"""What went wrong in a job, in a form that travels between ranks."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Fault(NamedTuple):
+    kind: str
+    """mismatch, timeout, lost, remote, backend, unavailable or closed."""
+    ranks: list[int]
+    """At fault, numbered as in the communicator that `init` gave. So are the ranks in `text`."""
+    text: str
+    unsettled: bool = False
+    """It concerns calls that may have returned, so `close` raises it if nothing else has."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0, 2-5`."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(parts)

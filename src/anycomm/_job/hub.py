@@ -1,0 +1,247 @@
+"""What the hub does for a job's ranks: gathers, comparisons, inquiries and bad news.
+
+It lives in a process of its own, so it outlives rank 0 and never waits for rank 0's interpreter.
+"""
+
+import binascii
+import itertools
+from collections.abc import Callable, Iterable
+
+from anycomm._job import diagnosis
+from anycomm._job.faults import Fault, name_ranks
+from anycomm._job.wire import Message
+
+ANSWER_SECONDS = 0.5
+STRAGGLER_SECONDS = 2.0
+NOTICE_SECONDS = 0.05
+
+
+class Lane:
+    """The signatures of a group's collectives, or of one pair's messages, as ranks report them."""
+
+    def __init__(self, ranks: list[int]) -> None:
+        self.counts = dict.fromkeys(ranks, 0)
+        self.verified = 0
+        self.differs: int | None = None
+        self._slowest = len(ranks)
+        self._ahead = bytearray()  # from `verified` on, as first reported
+
+    def add(self, rank: int, signatures: bytes) -> None:
+        count = self.counts[rank]
+        self.counts[rank] += len(signatures) // 8
+        start = 8 * (count - self.verified)
+        known = self._ahead[start : start + len(signatures)]
+        if not signatures.startswith(known):
+            pairs = enumerate(zip(known, signatures, strict=False))
+            index = count + next(at for at, (old, new) in pairs if old != new) // 8
+            self.differs = index if self.differs is None else min(index, self.differs)
+        self._ahead += signatures[len(known) :]
+        self._slowest -= count == self.verified
+        if self._slowest <= 0:
+            least = min(self.counts.values())
+            verified = least if self.differs is None else min(least, self.differs)
+            del self._ahead[: 8 * (verified - self.verified)]
+            self.verified = verified
+            self._slowest = sum(count == verified for count in self.counts.values())
+
+
+class Group:
+    def __init__(self, id: int, members: list[int]) -> None:
+        self.id, self.members = id, members
+        self.gathered: dict[int, str] = {}
+        self.lanes: dict[int, Lane] = {}
+        self.closing: dict[int, Message] = {}
+        self.closed: set[int] = set()
+        self.unannounced: list[int] = []
+        self.doomed = False  # a fault has been sent, or is being looked into
+
+    def ranks_of(self, lane: int) -> list[int]:
+        if lane < 0:
+            return self.members
+        return [self.members[end] for end in divmod(lane, len(self.members))]
+
+
+class Hub:
+    def __init__(
+        self,
+        size: int,
+        send: Callable[[Iterable[int], Message], None],
+        later: Callable[[float, Callable[[], None]], None],
+    ) -> None:
+        self._send, self._later = send, later
+        self._groups = {0: Group(0, list(range(size)))}
+        self._present: set[int] = set()
+        self._statuses: dict[int, Message] = {}
+        self._faults: list[Fault] = []
+        self._losses: dict[str, list[int]] = {}
+        self._inquiries: dict[int, Callable[[int, Message], None]] = {}
+        self._numbers = itertools.count()
+
+    def joined(self, rank: int) -> None:
+        self._present.add(rank)
+        for fault in self._faults:
+            self._send([rank], {"t": "fault", "fault": fault})
+
+    def left(self, rank: int, reason: str | None) -> None:
+        self._present.discard(rank)
+        if reason:
+            self.lost([rank], reason)
+
+    def lost(self, ranks: list[int], reason: str) -> None:
+        """Ranks that go at one moment are named together."""
+
+        def announce() -> None:
+            gone = self._losses.pop(reason)
+            self._fail(diagnosis.loss(gone, reason, self._statuses))
+
+        if reason not in self._losses:
+            self._later(0, announce)
+        self._losses.setdefault(reason, []).extend(ranks)
+
+    def receive(self, rank: int, message: Message) -> None:
+        handler = getattr(self, f"_on_{message['t']}")
+        if "group" not in message:
+            handler(rank, message)
+        elif group := self._groups.get(message["group"]):
+            handler(rank, message, group)
+
+    def _fail(self, fault: Fault) -> None:
+        if any(fault.text == known.text for known in self._faults):
+            return
+        self._faults.append(fault)
+        culprits = set(fault.ranks)
+        for group in self._groups.values():
+            group.doomed |= not culprits.isdisjoint(group.members)
+        self._send(self._present, {"t": "fault", "fault": fault})
+
+    def _inquire(
+        self, ranks: Iterable[int], question: Message, judge: Callable[[dict[int, Message]], Fault]
+    ) -> None:
+        """Ask ranks, and fail the job on what those that answer in time say."""
+        number, asked = next(self._numbers), self._present.intersection(ranks)
+        answers: dict[int, Message] = {}
+
+        def conclude() -> None:
+            if self._inquiries.pop(number, None):
+                self._fail(judge(answers))
+
+        def hear(rank: int, answer: Message) -> None:
+            answers[rank] = answer
+            if len(answers) == len(asked):
+                conclude()
+
+        self._inquiries[number] = hear
+        self._send(asked, {**question, "inquiry": number})
+        self._later(ANSWER_SECONDS, conclude)
+
+    def _on_answer(self, rank: int, message: Message) -> None:
+        if hear := self._inquiries.get(message["inquiry"]):
+            hear(rank, message)
+
+    def _on_status(self, rank: int, message: Message) -> None:
+        self._statuses[rank] = message
+
+    def _on_fault(self, rank: int, message: Message) -> None:
+        self._fail(Fault(*message["fault"]))
+
+    def _on_dump(self, rank: int, message: Message) -> None:
+        self._send(self._present, message)
+
+    def _on_open(self, rank: int, message: Message) -> None:
+        if message["id"] not in self._groups:
+            self._groups[message["id"]] = Group(message["id"], message["members"])
+
+    def _on_gather(self, rank: int, message: Message, group: Group) -> None:
+        group.gathered[rank] = message["value"]
+        if len(group.gathered) == len(group.members):
+            # Ranks mostly give equal values; sending each once keeps the answer small.
+            values: dict[str, int] = {}
+            index = [values.setdefault(group.gathered[peer], len(values)) for peer in group.members]
+            group.gathered = {}
+            answer = {"t": "gathered", "group": group.id, "values": list(values), "index": index}
+            self._send(group.members, answer)
+
+    def _on_log(self, rank: int, message: Message, group: Group) -> None:
+        number = message["lane"]
+        if number not in group.lanes:
+            group.lanes[number] = Lane(group.ranks_of(number))
+        lane = group.lanes[number]
+        verified, differed = lane.verified, lane.differs
+        lane.add(rank, binascii.a2b_base64(message["signatures"]))
+        if lane.verified > verified:
+            notice = {"t": "verified", "group": group.id, "lane": number, "count": lane.verified}
+            self._send(lane.counts, notice)
+        if lane.differs is None:
+            return
+
+        def compare() -> None:
+            self._on_differs(rank, {"lane": number, "number": lane.differs}, group)
+
+        if min(lane.counts.values()) > lane.differs:
+            compare()
+        elif differed is None:
+            self._later(STRAGGLER_SECONDS, compare)
+
+    def _on_differs(self, rank: int, message: Message, group: Group) -> None:
+        if group.doomed:
+            return
+        group.doomed = True
+        lane, number = message["lane"], message["number"]
+        ranks = group.ranks_of(lane)
+        question = {"t": "describe", "about": group.id, "lane": lane, "number": number}
+        self._inquire(ranks, question, lambda said: diagnosis.mismatch(ranks, lane, number, said))
+
+    def _on_timeout(self, rank: int, message: Message, group: Group) -> None:
+        if group.doomed:
+            return
+        group.doomed = True
+
+        def judge(answers: dict[int, Message]) -> Fault:
+            return diagnosis.Stall(answers, self._statuses, self._awaited).fault(rank, message)
+
+        self._inquire(self._present, {"t": "state"}, judge)
+
+    def _awaited(self, wait: Message, states: dict[int, Message]) -> list[int]:
+        """The ranks that a wait can't end without."""
+        group = self._groups.get(wait["group"])
+        if group is None or "peers" in wait:
+            return list(wait.get("peers", []))
+        if wait["name"] == "close":
+            return [rank for rank in group.members if rank not in group.closed]
+        if group.gathered:
+            return [rank for rank in group.members if rank not in group.gathered]
+        if wait["name"] == "init":
+            return []
+        key = str(group.id)
+        return [
+            rank
+            for rank in group.members
+            if states.get(rank, {}).get("counts", {}).get(key, 0) <= wait["number"]
+        ]
+
+    def _on_closing(self, rank: int, message: Message, group: Group) -> None:
+        """Tell the ranks that go on how far this one got, in case they wait for more."""
+
+        def announce() -> None:
+            ranks, group.unannounced = group.unannounced, []
+            if staying := [peer for peer in group.members if peer not in group.closed]:
+                counts = [[peer, group.closing[peer]] for peer in ranks]
+                self._send(staying, {"t": "departed", "group": group.id, "ranks": counts})
+
+        group.closing[rank] = message
+        if not group.unannounced:
+            self._later(NOTICE_SECONDS, announce)
+        group.unannounced.append(rank)
+
+    def _on_closed(self, rank: int, message: Message, group: Group) -> None:
+        group.closed.add(rank)
+        if len(group.closed) < len(group.members) or group.doomed:
+            return
+        counts = {peer: closing["collectives"] for peer, closing in group.closing.items()}
+        most = max(counts.values())
+        if early := [peer for peer, count in counts.items() if count < most]:
+            text = f"{name_ranks(early)} closed without making call {most}, which others made"
+            self._fail(Fault("lost", early, text, unsettled=True))
+        else:
+            del self._groups[group.id]
+            self._send(group.members, {"t": "closed", "group": group.id})

@@ -1,0 +1,422 @@
+"""Runs operations. Each is a generator that yields the handles it must wait for.
+
+A blocking call with nothing else in flight on its communicator runs straight on the caller's
+thread. Any other becomes a task, which is advanced by whoever waits, and by the progress thread.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from anycomm._device import CPU, Device
+from anycomm._job.faults import Fault
+from anycomm._lib import arguments, dump
+from anycomm._lib.group import Condition, Group, abandoned
+from anycomm._lib.job import Job
+from anycomm._lib.link import Link
+from anycomm._lib.work import Work
+from anycomm._native.fast import pause
+from anycomm._native.recorder import Call
+from anycomm.plugin import Handle
+
+T = TypeVar("T")
+Steps = Generator[Handle, None, T]
+
+CHECK_SECONDS = 0.05
+
+
+class Task(Work[Any]):
+    __slots__ = (
+        "calls",
+        "engine",
+        "finished",
+        "handle",
+        "held",
+        "limit",
+        "nbytes",
+        "order",
+        "result",
+        "since",
+        "steps",
+    )
+
+    def __init__(
+        self,
+        engine: "Engine",
+        calls: list[Call],
+        steps: Steps[Any],
+        limit: float | None,
+        nbytes: int,
+        held: object,
+    ) -> None:
+        self.engine, self.calls, self.steps, self.limit = engine, calls, steps, limit
+        self.nbytes, self.held = nbytes, held
+        self.handle: Handle | None = None
+        self.finished = False
+        self.result: Any = None
+        self.order: Callable[[], None] | None = None
+        """Set for work on a stream: makes the current stream wait for it."""
+        # A receive may be posted long before it is needed, so its time runs from the first wait.
+        self.since = None if limit is None else time.monotonic()
+
+    def step(self) -> bool:
+        """Go as far as it can without waiting; true if it moved. The engine's lock is held."""
+        moved = False
+        while not self.finished and (self.handle is None or self.handle.done()):
+            moved = True
+            try:
+                self.handle = next(self.steps)
+            except StopIteration as stop:
+                self.result, self.handle, self.held = stop.value, None, None
+                self.finished = True
+        return moved
+
+    def wait(self, timeout: float | None = None) -> Any:
+        arguments.check_timeout(timeout)
+        if self.order is not None and (self.finished or self.engine.fault is None):
+            self.order()
+        elif not self.finished:
+            if timeout is not None:
+                self.limit, self.since = timeout, None
+            wait_any([self])
+        return self.result
+
+    def done(self) -> bool:
+        if not self.finished:
+            self.since = self.since or time.monotonic()
+            self.engine.advance(self)
+            if not self.finished:
+                self.engine.check_task(self)
+        return self.finished
+
+
+class Turn:
+    """Done when an earlier collective is: they use one channel, one at a time."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+    def done(self) -> bool:
+        if self.task.engine.stream_ordered:
+            self.task.step()
+        return self.task.finished
+
+
+class Engine(Group):
+    def __init__(self, job: Job, key: int, members: list[int], timeout: float) -> None:
+        super().__init__(job, key, members, timeout)
+        self.device: Device = CPU
+        self.arrays: str | None = None
+        """The framework that allocates memory on `device`."""
+        self.links: list[Link] = []
+        """For the user's messages, and for collectives."""
+        self.stream_ordered = False
+        self.check_setting: bool | None = None
+        self.closing = False
+        self.dropped_work = False
+        self.lock = threading.RLock()
+        self.wanted = False
+        self.tasks: list[Task] = []
+        self.awaited: Task | None = None
+        self.last_collective: Task | None = None
+        self.aborter: threading.Thread | None = None
+
+    # Starting work
+
+    def ready(self) -> None:
+        """Raise unless a call may start."""
+        if self.fault is not None:
+            raise self.error()
+        if self.current is not None:
+            raise RuntimeError(
+                f"another thread is in {self.describe(self.current)}; one thread at a time may "
+                "use a communicator, so give each its own with split"
+            )
+
+    def direct(self, async_op: bool) -> bool:
+        """Whether a call runs on the caller's thread."""
+        return self.stream_ordered or not (async_op or self.pending)
+
+    def run(
+        self, calls: list[Call], steps: Steps[T], timeout: float | None, nbytes: int, held: object
+    ) -> T:
+        if self.stream_ordered:  # its tasks poll the same library
+            self.lock.acquire()
+        try:
+            self.enter(calls[0], timeout)
+            self.calls = calls
+            while True:
+                self.inside = True
+                self.finish(next(steps), nbytes)
+        except StopIteration as stop:
+            self.current = self.calls = None
+            self.inside = False
+            result: T = stop.value
+            return result
+        except BaseException as error:
+            self.failed(error, (held, steps))
+        finally:
+            if self.stream_ordered:
+                self.lock.release()
+
+    def submit(
+        self, calls: list[Call], steps: Steps[Any], timeout: float | None, nbytes: int, held: object
+    ) -> Task:
+        task = Task(self, calls, steps, timeout, nbytes, held)
+        self.wanted = True
+        with self.lock:
+            self.wanted = False
+            self.tasks.append(task)
+            self.pending += 1
+            try:
+                task.step()
+            except BaseException as error:
+                raise self.task_failed(error, task) from error.__cause__
+            if task.finished:
+                self.tasks.pop()
+                self.pending -= 1
+            else:
+                progress.mind(self)
+        return task
+
+    def on_worker(self, method: Callable[..., Handle | None]) -> Callable[..., Handle | None]:
+        return partial(self.links[1].call, method)
+
+    def meeting(self, call: Call, blocking: bool, always: bool = False) -> Steps[bool]:
+        """Wait for the other ranks, if this call is to; true if they are all blocking in it."""
+        if self.board is not None:
+            self.board.arrive(call, blocking)
+            yield self.board
+            if not self.board.agreed:
+                self.differs(call)
+            return self.board.blocking
+        # NCCL's first collective blocks the host until its peers come, out of any deadline's reach.
+        first = self.stream_ordered and not self.links[1].used
+        if self.size > 1 and (always or self.strict or first):
+            self.flush()
+            yield Condition(self, partial(self.ledger.verified, call))
+        return False
+
+    # Advancing tasks
+
+    def advance(self, focus: Task | None = None) -> bool:
+        """Step the tasks, unless another thread is doing so; true if any moved."""
+        if not self.lock.acquire(blocking=False):
+            return False
+        moved, task = False, focus
+        try:
+            if self.fault is not None:
+                self.broke()
+                return False
+            for task in self.tasks:
+                moved |= task.step()
+                if self.stream_ordered and not task.finished:
+                    task = focus  # streams finish in order, so the rest can wait
+                    moved |= task is not None and task.step()
+                    break
+            if moved:
+                self.tasks = [task for task in self.tasks if not task.finished]
+                self.pending = len(self.tasks)
+            return moved
+        except BaseException as error:
+            raise self.task_failed(error, task) from error.__cause__
+        finally:
+            self.lock.release()
+
+    def sleep_on(self, task: Task, seconds: float) -> bool:
+        """Sleep until the task can move, if its handle knows how; false if it doesn't."""
+        if self.wanted or not self.lock.acquire(blocking=False):
+            return False
+        try:
+            while isinstance(task.handle, Turn):
+                task = task.handle.task
+            wait = getattr(task.handle, "wait", None)
+            if wait is None or self.fault is not None:
+                return False
+            if wait(seconds):
+                task.handle = None
+            return True
+        except BaseException as error:
+            raise self.task_failed(error, task) from error.__cause__
+        finally:
+            self.lock.release()
+
+    def check_task(self, task: Task) -> None:
+        try:
+            self.check_calls(list(task.calls), task.since, task.limit)
+        except Exception:
+            if not task.finished:
+                raise
+
+    def check(self) -> None:
+        if self.stream_ordered:
+            self.advance()
+        super().check()
+
+    def drain(self, timeout: float | None = None) -> None:
+        for task in list(self.tasks):
+            if timeout is not None:
+                task.limit, task.since = timeout, self.started or None
+            wait_any([task])
+
+    def blocked_in(self) -> list[Call]:
+        task = self.awaited
+        if task is None and self.stream_ordered:  # the program may be waiting for the device
+            task = next(iter(self.tasks), None)
+        return list(task.calls) if task and not task.finished else super().blocked_in()
+
+    def unfinished(self) -> list[Call]:
+        return [*self.blocked_in(), *(call for task in self.tasks for call in task.calls)]
+
+    # Failing
+
+    def task_failed(self, error: BaseException, task: Task | None) -> BaseException:
+        explained = self.explain(error, task.calls[0] if task and task.calls else None)
+        self.broke()
+        return explained
+
+    def broke(self) -> None:
+        """Abort the backends, unless a thread is using them; that thread will when it stops."""
+        if self.fault is None or self.fault.kind == "closed" or self.current is not None:
+            return
+        if self.lock.acquire(blocking=False):
+            abandoned.extend(self.tasks)
+            self.dropped_work |= any(not (t.calls and t.calls[0].refusal) for t in self.tasks)
+            self.tasks, self.pending = [], 0
+            self._abort_links()
+            self.lock.release()
+
+    def stuck(self, seconds: float) -> None:
+        if self.rendezvous and seconds > 0:
+            self._abort_links()
+
+    def _abort_links(self) -> None:
+        def abort(links: Iterable[Link]) -> None:
+            for link in links:
+                try:
+                    link.end(orderly=False)
+                except Exception as error:
+                    dump.say(f"anycomm: {self.name} failed to abort: {error!r}")
+
+        with self.news:
+            if self.aborter is None and self.links:
+                # Aborting may block, and this may be the monitor thread.
+                self.aborter = threading.Thread(target=abort, args=(self.links,), daemon=True)
+                try:
+                    self.aborter.start()
+                except RuntimeError:  # no thread can start once the interpreter is exiting
+                    self.aborter.run()
+
+    def disown(self) -> None:
+        """In a forked child, where nothing may touch the parent's channels."""
+        text = "this communicator belongs to the parent process; a forked child can't use it"
+        self.fault = Fault("closed", [], text)
+        self.news, self.lock = threading.Condition(), threading.RLock()
+
+
+def wait_any(works: Sequence[Work[Any]]) -> None:
+    """Return once one of them is complete; raise if one fails or its time runs out."""
+    tasks = [work for work in works if isinstance(work, Task)]
+    if len(tasks) < len(works) or any(task.finished for task in tasks):
+        return
+    moved_at = checked_at = time.monotonic()
+    first = tasks[0]
+    for task in tasks:
+        task.since = task.since or moved_at
+        task.engine.awaited = task
+    try:
+        while True:
+            moved = False
+            for task in tasks:
+                moved |= task.engine.advance(task)
+                if task.finished:
+                    return
+            others = len(progress.engines) > 1
+            if others:
+                moved |= progress.advance(but=first.engine)
+            now = time.monotonic()
+            if moved:
+                moved_at = now
+            if now - checked_at > CHECK_SECONDS or first.engine.fault is not None:
+                checked_at = now
+                for task in tasks:
+                    task.engine.check_task(task)
+            alone = not others and first.engine.pending == 1
+            seconds = 5e-3 if alone else min((now - moved_at) / 16 + 1e-5, 2e-3)
+            if not moved and not first.engine.sleep_on(first, seconds):
+                pause(now - moved_at, first.nbytes)
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            first.engine.task_failed(error, first)
+        raise
+    finally:
+        for task in tasks:
+            task.engine.awaited = None
+
+
+class Progress:
+    """The thread that advances tasks while the program does something else."""
+
+    NAP_SECONDS = 1e-3
+    LINGER_NAPS = 100  # waking it costs more than a small message, so it stays up a while
+
+    def __init__(self) -> None:
+        self.engines: dict[Engine, None] = {}
+        self._awake = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def mind(self, engine: Engine) -> None:
+        self.engines[engine] = None
+        if not self._awake.is_set():
+            self._awake.set()
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="anycomm", daemon=True)
+                with contextlib.suppress(RuntimeError):  # exiting; close advances the work
+                    self._thread.start()
+
+    def advance(self, but: Engine | None = None, check: bool = False) -> bool:
+        moved = False
+        for engine in list(self.engines):
+            if engine is but:
+                continue
+            raised = engine.raised
+            try:
+                moved |= engine.advance()
+                if check and engine.awaited is None:
+                    for task in engine.tasks[: 1 if engine.stream_ordered else None]:
+                        engine.check_task(task)
+            except Exception:
+                engine.raised = raised  # it is the communicator's fault now, for a later call
+            if not engine.pending and engine.lock.acquire(blocking=False):
+                if not engine.pending:
+                    self.engines.pop(engine, None)
+                engine.lock.release()
+        return moved
+
+    def _run(self) -> None:
+        naps, moved_at, checked_at = 0, 0.0, 0.0
+        while True:
+            now = time.monotonic()
+            check = now - checked_at > CHECK_SECONDS
+            checked_at = now if check else checked_at
+            moved = self.advance(check=check)
+            took = time.monotonic() - now
+            if moved or not naps:
+                moved_at = now
+            naps = 1 if self.engines else naps + 1
+            if naps > self.LINGER_NAPS:
+                self._awake.clear()
+                if self.engines:
+                    self._awake.set()
+                self._awake.wait()
+                naps = 0
+            elif self.engines and took > 1e-4 and now - moved_at < 0.5:
+                pause(0, 0)  # a slow poll was moving data
+            else:
+                time.sleep(self.NAP_SECONDS if now - moved_at < 0.1 else 4 * self.NAP_SECONDS)
+
+
+progress = Progress()

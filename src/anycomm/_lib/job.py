@@ -1,0 +1,172 @@
+"""One `init`'s ranks, and the monitor thread that speaks for this one to the hub."""
+
+import os
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from anycomm._job import wire
+from anycomm._job.control import Control, HubProcess
+from anycomm._job.faults import Fault, name_ranks
+from anycomm._lib import dump
+from anycomm._native import recorder
+
+if TYPE_CHECKING:
+    from anycomm._lib.group import Group
+
+TICK_SECONDS = 0.2
+VERDICT_SECONDS = 2.0
+
+jobs: list["Job"] = []
+
+
+class Job:
+    """Ranks here are numbered as in the communicator that `init` gave."""
+
+    def __init__(self, rank: int, size: int, control: Control | None, hub: HubProcess | None):
+        self.rank, self.size = rank, size
+        self.control, self._hub = control, hub
+        self.groups: dict[int, Group] = {}
+        self.identities: list[str] = []
+        """Of each rank's process, by which a fault is carried to other jobs."""
+        self.hosts: list[str] = [""] * size
+        self.local_rank = 0
+        self.dump_requested = False
+        self._faults: list[Fault] = []
+        self._fallbacks: list[tuple[float, Group, Fault]] = []
+        self._reported: object = None
+        self._leaving = False
+        self._monitor = threading.Thread(target=self._run, name="anycomm-monitor", daemon=True)
+        jobs.append(self)
+
+    def add(self, group: "Group") -> None:
+        self.groups[group.key] = group
+        for fault in self._faults:
+            group.fail(fault)
+        if self.control and self._monitor.ident is None:
+            self._monitor.start()
+
+    def remove(self, group: "Group") -> None:
+        del self.groups[group.key]
+        if self.groups:
+            return
+        jobs.remove(self)
+        if self.control:
+            self._leaving = True
+            self.control.leave()
+            self._monitor.join(0.05 if self._faults else 1.0)
+
+    def send(self, message: wire.Message) -> None:
+        if self.control:
+            self.control.send(message)
+
+    def report(self, fault: Fault) -> None:
+        """Break the communicators that hold its ranks, on every rank."""
+        self.send({"t": "fault", "fault": fault})
+        self.apply(fault)
+
+    def apply(self, fault: Fault) -> None:
+        if any(fault.text == known.text for known in self._faults):
+            return
+        self._faults.append(fault)
+        if fault.kind != "unavailable" and self.identities:
+            culprits = {self.identities[rank] for rank in fault.ranks}
+            for other in list(jobs):
+                ranks = [rank for rank, who in enumerate(other.identities) if who in culprits]
+                if other is not self and ranks:
+                    other.report(fault._replace(ranks=ranks, unsettled=False))
+        for group in list(self.groups.values()):
+            group.fail(fault)
+
+    def ask_for_verdict(self, group: "Group", question: wire.Message, fallback: Fault) -> None:
+        """The hub looks into it and sends a fault. If none comes, `fallback` is it."""
+        if self.control is None:
+            self.apply(fallback)
+            return
+        self.control.send({**question, "group": group.key})
+        self._fallbacks.append((time.monotonic() + VERDICT_SECONDS, group, fallback))
+
+    def beside_hub(self) -> list[int]:
+        """The ranks to name when the hub is out of reach."""
+        if self.hosts[0] == self.hosts[self.rank]:
+            return [0]
+        return [rank for rank, host in enumerate(self.hosts) if host == self.hosts[0]]
+
+    def forget(self) -> None:
+        """In a forked child: let go, so that the parent's death still shows."""
+        if self.control:
+            self.control.sock.close()
+            self.control = None
+
+    def _run(self) -> None:
+        control = self.control
+        assert control
+        connected, due = True, time.monotonic() + TICK_SECONDS
+        while not self._leaving:
+            try:
+                if not connected:
+                    time.sleep(TICK_SECONDS)
+                elif message := control.receive(due - time.monotonic()):
+                    self._receive(message)
+            except (OSError, wire.WireError) as error:
+                connected = False
+                if not self._leaving:
+                    self._lose_hub(error)
+            if time.monotonic() >= due:
+                due = time.monotonic() + TICK_SECONDS
+                self._tick()
+        control.sock.close()
+        if self._hub:
+            self._hub.process.wait()
+
+    def _lose_hub(self, error: Exception) -> None:
+        ranks = self.beside_hub()
+        text = f"{name_ranks(ranks)} can't be reached: the control connection was lost ({error})"
+        fault = Fault("lost", ranks, text)
+        self.apply(fault)
+        for group in list(self.groups.values()):  # none of them can be watched any more
+            group.fail(fault, regardless=True)
+
+    def _tick(self) -> None:
+        for group in list(self.groups.values()):
+            group.watch()
+        while self._fallbacks and self._fallbacks[0][0] <= time.monotonic():
+            _, group, fault = self._fallbacks.pop(0)
+            if group.fault is None:
+                self.report(fault)
+                group.fail(fault, regardless=True)
+        if (latest := recorder.recent(1)) != self._reported:
+            self._reported = latest
+            self.send({"t": "status", **self._status()})
+        if self.dump_requested:
+            self.dump_requested = False
+            self.send({"t": "dump"})
+
+    def _status(self) -> wire.Message:
+        groups = {group.id: group for group in list(self.groups.values())}
+        last = "no call"
+        for call in reversed(recorder.recent(64)):
+            if group := groups.get(call.group):
+                last = group.describe(call)
+                break
+        counts = {group.key: group.collectives for group in groups.values()}
+        return {"last": f"{last} (pid {os.getpid()} on {os.uname().nodename})", "counts": counts}
+
+    def _receive(self, message: wire.Message) -> None:
+        match message["t"]:
+            case "fault":
+                self.apply(Fault(*message["fault"]))
+            case "dump":
+                dump.write(self, "on request")
+            case "state":
+                waits = (group.waiting() for group in list(self.groups.values()))
+                self._answer(message, {**self._status(), "wait": next(filter(None, waits), None)})
+            case "describe":
+                if group := self.groups.get(message["about"]):
+                    self._answer(message, group.testify(message["lane"], message["number"]))
+            case _:
+                if group := self.groups.get(message["group"]):
+                    group.receive(message)
+
+    def _answer(self, question: wire.Message, answer: wire.Message) -> None:
+        self.send({"t": "answer", "inquiry": question["inquiry"], **answer})

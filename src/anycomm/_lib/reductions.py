@@ -1,0 +1,157 @@
+"""Reducing collectives built on `post`, with the bounds that algorithms.py gives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anycomm._dtypes import ITEMSIZE
+from anycomm._lib import algorithms
+from anycomm._lib.algorithms import SEGMENT_BYTES, Context, Rows
+from anycomm._lib.engine import Steps
+from anycomm.plugin import Buffer
+
+SMALL_BYTES = 16 << 10
+
+
+def divide(ctx: Context, dst: Buffer, src: Buffer) -> Steps[None]:
+    """Finish an average."""
+
+    def kernel(out: NDArray[Any], total: NDArray[Any]) -> None:
+        np.divide(total, ctx.size, out=out, casting="unsafe")
+
+    if dst.nbytes:
+        yield from ctx.space.apply(kernel, dst, src)
+
+
+class Reducer:
+    """Accumulates in scratch memory. An average of 16-bit floats is summed in 32 bits, since the
+    sum may overflow where the average does not."""
+
+    def __init__(self, ctx: Context, dtype: str, reduction: str) -> None:
+        self._ctx, self._average = ctx, reduction == "avg"
+        self._reduction = "sum" if self._average else reduction
+        self.growth = 2 if self._average and ITEMSIZE[dtype] == 2 else 1
+        self._dtype = "float32" if self.growth == 2 else dtype
+
+    def scratch(self, input_bytes: int) -> Buffer:
+        return self._ctx.space.allocate(input_bytes * self.growth).view(self._dtype)
+
+    def load(self, total: Buffer, pieces: Sequence[Buffer]) -> Steps[None]:
+        start = 0
+        for piece in pieces:
+            part = total[start : start + piece.nbytes * self.growth]
+            start += part.nbytes
+            if self.growth == 1:
+                self._ctx.space.copy(part, piece)
+            elif piece.nbytes:
+                yield from self._ctx.space.apply(np.copyto, part, piece)
+
+    def add(self, total: Buffer, other: Buffer) -> Steps[None]:
+        return self._ctx.space.reduce(total, other, self._reduction)
+
+    def store(self, out: Buffer, total: Buffer) -> Steps[None]:
+        if self._average:
+            yield from divide(self._ctx, out, total)
+        else:
+            self._ctx.space.copy(out, total)
+
+
+class Halving:
+    """Reduce-scatter in ceil(log2(size)) rounds, in which a rank sends each other row once."""
+
+    def __init__(self, ctx: Context, reducer: Reducer, most_bytes: int) -> None:
+        self._ctx, self._reducer = ctx, reducer
+        self._total, self._arrived = reducer.scratch(most_bytes), reducer.scratch(most_bytes)
+
+    def run(self, rows: Sequence[Buffer], out: Buffer) -> Steps[None]:
+        ctx, reducer, total = self._ctx, self._reducer, self._total
+        rows = [*rows[ctx.rank :], *rows[: ctx.rank]]
+        starts = [0]
+        for row in rows:
+            starts.append(starts[-1] + row.nbytes * reducer.growth)
+        yield from reducer.load(total, rows)
+        have = ctx.size
+        while have > 1:
+            keep = (have + 1) // 2
+            arrived = self._arrived[: starts[have - keep]]
+            yield from ctx.transfer(
+                [(total[starts[keep] : starts[have]], ctx.rank + keep)],
+                [(arrived, ctx.rank - keep)],
+            )
+            yield from reducer.add(total[: arrived.nbytes], arrived)
+            have = keep
+        yield from reducer.store(out, total[: starts[1]])
+
+
+def reduce_scatter(ctx: Context, x: Buffer, out: Buffer, reduction: str) -> Steps[None]:
+    rows = Rows(x, ctx.size)
+    step = max(SEGMENT_BYTES // ctx.size // 64 * 64, 64)
+    halving = Halving(ctx, Reducer(ctx, x.dtype, reduction), min(step, out.nbytes) * ctx.size)
+    for start in range(0, out.nbytes, step):
+        pieces = [rows[rank][start : start + step] for rank in range(ctx.size)]
+        yield from halving.run(pieces, out[start : start + step])
+
+
+def _shares(ctx: Context, data: Buffer, start: int) -> Rows:
+    return Rows(data[start : start + SEGMENT_BYTES], ctx.size, ITEMSIZE[data.dtype])
+
+
+def all_reduce(ctx: Context, x: Buffer, out: Buffer, reduction: str) -> Steps[None]:
+    reducer = Reducer(ctx, x.dtype, reduction)
+    if x.nbytes <= SMALL_BYTES:
+        yield from _doubling(ctx, reducer, x, out)
+        return
+    halving = Halving(ctx, reducer, min(x.nbytes, SEGMENT_BYTES))
+    for start in range(0, x.nbytes, SEGMENT_BYTES):
+        shares, results = _shares(ctx, x, start), _shares(ctx, out, start)
+        yield from halving.run([shares[rank] for rank in range(ctx.size)], results[ctx.rank])
+        yield from algorithms.spread(ctx, results, range(ctx.size))
+
+
+def _doubling(ctx: Context, reducer: Reducer, x: Buffer, out: Buffer) -> Steps[None]:
+    """Recursive doubling among a power of two of the ranks, who each stand in for one more."""
+    rank, core = ctx.rank, 1 << ctx.size.bit_length() - 1
+    total, other = reducer.scratch(x.nbytes), reducer.scratch(x.nbytes)
+    yield from reducer.load(total, [x])
+    if rank >= core:
+        yield from ctx.transfer([(total, rank - core)], [])
+        yield from ctx.transfer([], [(out, rank - core)])
+        return
+    if rank + core < ctx.size:
+        yield from ctx.transfer([], [(other, rank + core)])
+        yield from reducer.add(total, other)
+    for bit in algorithms.doublings(core):
+        yield from ctx.transfer([(total, rank ^ bit)], [(other, rank ^ bit)])
+        if rank & bit:  # both take the operands in one order, as min(0.0, -0.0) depends on it
+            total, other = other, total
+        yield from reducer.add(total, other)
+    yield from reducer.store(out, total)
+    if rank + core < ctx.size:
+        yield from ctx.transfer([(out, rank + core)], [])
+
+
+def reduce(ctx: Context, x: Buffer, out: Buffer | None, reduction: str, root: int) -> Steps[None]:
+    reducer = Reducer(ctx, x.dtype, reduction)
+    if x.nbytes <= SMALL_BYTES:
+        parent, _, children = algorithms.tree(ctx, root)
+        total, other = reducer.scratch(x.nbytes), reducer.scratch(x.nbytes)
+        yield from reducer.load(total, [x])
+        for child, _, _ in children:
+            yield from ctx.transfer([], [(other, child)])
+            yield from reducer.add(total, other)
+        if parent is not None:
+            yield from ctx.transfer([(total, parent)], [])
+        elif out is not None:
+            yield from reducer.store(out, total)
+        return
+    most = min(x.nbytes, SEGMENT_BYTES)
+    halving = Halving(ctx, reducer, most)
+    spare = ctx.space.allocate((most // ctx.size + 15) // 8 * 8).view(x.dtype)
+    for start in range(0, x.nbytes, SEGMENT_BYTES):
+        shares = _shares(ctx, x, start)
+        results = None if out is None else _shares(ctx, out, start)
+        own = spare[: shares[ctx.rank].nbytes] if results is None else results[root]
+        yield from halving.run([shares[rank] for rank in range(ctx.size)], own)
+        yield from algorithms.collect(ctx, own, results, root)
