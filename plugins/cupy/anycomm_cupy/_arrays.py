@@ -16,6 +16,12 @@ from anycomm_cupy._cuda import Event, on_device
 _UFUNCS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 
 
+class _Stream(int):
+    """A handle that outlives the caller's Stream object, which would destroy it in mid-call."""
+
+    owner: object
+
+
 class CupyArrays(ArrayAdapter):
     def __init__(self) -> None:
         self._no_kernel: set[tuple[str, str]] = set()
@@ -50,7 +56,12 @@ class CupyArrays(ArrayAdapter):
         runtime.setDevice(device.index)
 
     def current_stream(self, device: Device) -> int:
-        return int(cupy.cuda.get_current_stream(device.index).ptr)
+        stream = cupy.cuda.get_current_stream(device.index)
+        if not stream.ptr:
+            return 0
+        handle = _Stream(stream.ptr)
+        handle.owner = stream
+        return handle
 
     def new_stream(self, device: Device) -> int:
         with on_device(device.index):

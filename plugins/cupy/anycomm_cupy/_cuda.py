@@ -48,8 +48,9 @@ class Event:
         runtime.eventRecord(self._event, stream)
 
     def done(self) -> bool:
+        with on_device(self._index):
+            status: int = runtime.eventQuery(self._event)
         # CuPy's own Event.done reads a failed device as "not yet", for ever.
-        status: int = runtime.eventQuery(self._event)
         if status not in (0, _NOT_READY):
             raise runtime.CUDARuntimeError(status)
         return status == 0

@@ -40,16 +40,16 @@ _Call = tuple[Any, ...]
 
 @final
 class _Enqueued:
-    __slots__ = ("_comm", "_event")
+    __slots__ = ("_backend", "_event")
 
-    def __init__(self, comm: Any, event: Event) -> None:
-        self._comm = comm
+    def __init__(self, backend: "CupyNccl", event: Event) -> None:
+        self._backend = backend
         self._event = event
 
     def done(self) -> bool:
         # A kernel that fails ends too, so look for the error after the event.
         done = self._event.done()
-        _checked(self._comm.check_async_error)
+        self._backend.raise_if_failed()
         return done
 
 
@@ -114,6 +114,12 @@ class CupyNccl(Backend):
             # After a fault on the device this fails, like every other CUDA call.
             with suppress(runtime.CUDARuntimeError):
                 runtime.free(self._token)
+
+    def raise_if_failed(self) -> None:
+        comm = self._comm
+        if comm is None:
+            raise RuntimeError("the NCCL communicator was aborted")
+        _checked(comm.check_async_error)
 
     def supports(self, op: str, dtype: str, reduction: str | None, nbytes: int) -> bool:
         return op in _MOVES or (op in _REDUCES and dtype in _TYPES)
@@ -191,7 +197,7 @@ class CupyNccl(Backend):
     def _enqueue(self, call: _Call, stream: int) -> _Enqueued:
         with on_device(self._index):
             _checked(*call, stream)
-            return _Enqueued(self._comm, Event(self._index, stream))
+            return _Enqueued(self, Event(self._index, stream))
 
     def _post(self, sends: Sequence[Transfer], recvs: Sequence[Transfer]) -> _Call:
         send, recv = self._comm.send, self._comm.recv

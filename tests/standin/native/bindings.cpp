@@ -82,7 +82,7 @@ PyObject* cupy_memset(intptr_t dst, int value, size_t size) {
 intptr_t cupy_streamCreate() { return standin_stream_create(0); }
 intptr_t cupy_streamCreateWithFlags(unsigned flags) { return standin_stream_create(flags); }
 intptr_t cupy_streamCreateWithPriority(unsigned flags) { return standin_stream_create(flags); }
-PyObject* cupy_streamDestroy() { Py_RETURN_NONE; }
+PyObject* cupy_streamDestroy(intptr_t stream) { return CHECKED(standin_stream_destroy(stream)); }
 int cupy_streamIsCapturing() { return 0; }
 PyObject* cupy_streamQuery(intptr_t stream) {
   return PyLong_FromLong(standin_stream_wait(stream, false));

@@ -17,6 +17,7 @@ struct Stream {
   int device;
   bool blocking;  // synchronises with the default stream
   OpPtr last;
+  bool destroyed = false;  // its work still runs
 };
 
 namespace {
@@ -193,8 +194,9 @@ Stream* find_stream(uintptr_t handle) {
     return own[device_now];
   }
   auto found = state.streams.find(handle);
-  if (found != state.streams.end() && found->second->device == device_now) return found->second;
-  fault("the stream is not one of the current device's");
+  if (found == state.streams.end() || found->second->destroyed) fault("the stream was destroyed");
+  else if (found->second->device != device_now) fault("the stream is another device's");
+  else return found->second;
   return nullptr;
 }
 
@@ -448,6 +450,13 @@ uintptr_t standin_stream_create(unsigned flags) {
   return state.serial;
 }
 
+int standin_stream_destroy(uintptr_t handle) {
+  if (getpid() != state.pid) return OK;
+  Lock lock = enter();
+  if (!state.streams.count(handle)) return INVALID_HANDLE;
+  return state.streams[handle]->destroyed = true, OK;
+}
+
 int standin_stream_wait(uintptr_t handle, int blocking) {
   Lock lock = enter();
   counter("synchronize") += blocking;
@@ -493,6 +502,7 @@ int standin_event_record(uintptr_t event, uintptr_t handle) {
 int standin_event_wait(uintptr_t event, int blocking) {
   Lock lock = enter();
   counter("synchronize") += blocking;
+  touch(device_now);
   auto found = state.events.find(event);
   return found == state.events.end() ? INVALID_HANDLE : wait(lock, found->second.op, blocking);
 }

@@ -89,6 +89,7 @@ int standin_memory_device(uintptr_t address);
 int standin_memcpy(uintptr_t dst, uintptr_t src, size_t size, uintptr_t stream);
 int standin_memset(uintptr_t dst, int value, size_t size, uintptr_t stream);
 uintptr_t standin_stream_create(unsigned flags);
+int standin_stream_destroy(uintptr_t stream);
 int standin_stream_wait(uintptr_t stream, int blocking);
 int standin_stream_wait_event(uintptr_t stream, uintptr_t event);
 uintptr_t standin_event_create();
