@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import anycomm
-from anycomm import _arrays
+from anycomm import _arrays, _introspect
 from anycomm._device import Device
 from anycomm.harness.conformance import _catalog
 from anycomm.harness.conformance._link import STARTUP, Link, Message, is_echo
@@ -26,7 +26,7 @@ class Worker:
         self._cases = {case.id: case for case in _catalog.cases(self._frameworks)}
         self._shared: dict[bool | None, Any] = {}  # by `check`; building one can be slow
         self._extra: list[Any] = []
-        self._preferred: dict[str, str | None] = {}
+        self._imported: set[str] = set()
         self._unusable: dict[tuple[str, Device], str | None] = {}
 
     def run(self, backend: str, id: str) -> Message:
@@ -53,8 +53,8 @@ class Worker:
             self._shared[check] = self._init(backend, check)
         comm = self._shared[check]
         load = partial(self._load, comm.device)
-        # Arrays of the backend's own framework come first, then NumPy's.
-        ranked = sorted(self._frameworks, key=lambda name: name != self._preferred[backend])
+        own = _introspect.device_arrays(comm) if comm.device != "cpu" else None
+        ranked = sorted(self._frameworks, key=lambda name: name != own)
         framework = next((name for name in ranked if not load(name)), None)
         if framework is None:
             reasons = "; ".join(str(load(name)) for name in ranked)
@@ -68,12 +68,12 @@ class Worker:
         return Trial(comm, self._link, record, key, framework, self._frameworks, load, init)
 
     def _init(self, backend: str, check: bool | None) -> Any:
-        first = backend not in self._preferred
+        first = backend not in self._imported
         if first:
             self._link.note(f"the import of {backend}", STARTUP)
-            self._preferred[backend] = None
+            self._imported.add(backend)
             with contextlib.suppress(Exception):  # `init` reports it, on every rank
-                self._preferred[backend] = registry().backend(backend).factory().arrays
+                registry().backend(backend).factory()
             self._link.gather()  # a slow import must not count against the deadline
         self._link.note(f"init({backend!r}, check={check})", 60 if first else None)
         options = {name: self._settings[name] for name in ("timeout", "device")}

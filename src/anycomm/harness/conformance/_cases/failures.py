@@ -42,6 +42,14 @@ def _blames(t: Trial, error: CommError | None, rank: int, words: str = "") -> No
         t.require(words in str(error), f"the error lacks {words!r}: {error}")
 
 
+def _close_after_failure(t: Trial) -> None:
+    """For a failure that only some ranks have raised: `close` may be where the rest learn of it."""
+    t.link.gather()
+    t.doing("close() after another rank's failure")
+    with contextlib.suppress(CommError):
+        t.comm.close()
+
+
 def _is_broken(t: Trial) -> None:
     t.raises(CommError, "barrier() on a broken communicator", t.comm.barrier)
 
@@ -92,6 +100,7 @@ def message(t: Trial, kind: str) -> None:
     elif t.rank == 1:
         t.raises(MismatchError, f"recv({out}) of float32[4]", lambda: t.comm.recv(out.array, 0))
         t.holds(out, "out")
+    _close_after_failure(t)
 
 
 @rule("failure.timeout", ("barrier", "recv", "wait"), ranks=2, ends=True)
@@ -112,6 +121,7 @@ def timeout(t: Trial, call: str) -> None:
             named = t.last in error.ranks and 0 not in error.ranks
             t.require(named, f"the error blames ranks {error.ranks}: {error}")
         _is_broken(t)
+    _close_after_failure(t)
 
 
 @rule("failure.abort", ranks=2, ends=True)
