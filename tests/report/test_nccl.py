@@ -2,7 +2,9 @@ import re
 
 import pytest
 
-from report.samples import ALL_REDUCE, nccl_table, read_text, results_of
+from anycomm.harness.bench._nccl_text import nccl_text
+from anycomm.harness.results import Compute, Pair, Quantisation, Run
+from report.samples import ALL_REDUCE, nccl_table, read_text, result, results_of
 
 TIMES = [0.31, 0.29, 20.48, 25.6, 52.43, 65.54, 10737.4, 13421.8]
 MIDDLE = "     2097152        524288     float     sum      -1"
@@ -190,3 +192,27 @@ def test_rows_alone(tmp_path):
     found = read_text(tmp_path, rows)
     assert times(found) == TIMES
     assert (results_of(found)[0].op, results_of(found)[0].ranks) == ("all_reduce", 4)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"op": "all_reduce", "reduction": "max", "dtype": "bfloat16", "in_place": True},
+        {"op": "broadcast", "root": 2, "in_place": True},
+        {"op": "barrier", "dtype": None, "size": 0, "mode": "async", "window": 8},
+        {"op": "all_to_all_v", "dtype": "complex64", "array": "torch", "wrong": 7},
+        {"op": "all_gather_object", "wrong": None},
+        {"groups": 2, "group_mode": "disjoint", "pair": Pair(op="all_reduce")},
+        {"compute": Compute(kind="gemm", size=64, count=3)},
+        {"quantisation": Quantisation(bitwidth=8)},
+    ],
+    ids=lambda fields: "-".join(fields),
+)
+def test_our_own_tables_read_back(tmp_path, fields):
+    written = [result(backend, **fields) for backend in ("shm", "torch-gloo")]
+    found = read_text(tmp_path, "\n".join(nccl_text(Run(results=written))))
+    assert [(r.key, r.bytes, r.time_us, r.wrong) for r in results_of(found)] == [
+        (r.key, r.bytes, r.time_us, r.wrong) for r in written
+    ]
+    assert found.warnings == []

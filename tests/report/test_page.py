@@ -113,7 +113,7 @@ def test_sections_come_in_order(page):
 
 def test_every_chart_is_drawn_offline_without_complaint(opened, page):
     charts = having(page, "chart")
-    assert len(charts) == 11
+    assert len(charts) == 9
     assert all(having(chart, "point") or having(chart, "hm") for chart in charts)
     # The page's policy forbids every request, so an attempt would be logged here too.
     assert re.findall(r".*:CONSOLE.*", opened.stderr) == []
@@ -131,7 +131,7 @@ def test_curves_have_bands_only_where_there_are_samples(page):
     def bands(card):
         return [fill for fill in having(by_id(page, card), "js-fill") if fill.get("d")]
 
-    assert (len(bands("curve-0")), len(bands("curve-3"))) == (6, 0)
+    assert (len(bands("curve-0")), len(bands("curve-2"))) == (6, 0)
 
 
 def test_the_slow_link_is_named(page):

@@ -100,6 +100,7 @@ def ours(kind, results, version=1):
         ("# OSU MPI Latency Test v7.4\nSegmentation fault\n", "no complete row"),
         (ours("bench", [{"backend": "a", "bytes": 8}])[:-9], "not valid JSON"),
         ('{"a":' * 100_000, "not valid JSON"),
+        ("```json\n" + ours("check", []) + "\n```", "other text around its JSON"),
         ("[1, 2]", '"format" is neither'),
         ('{"nccl_version": 22803, "results": []}', "nccl-tests' JSON"),
         (ours("bench", []), "no results"),

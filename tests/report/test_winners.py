@@ -30,7 +30,7 @@ def test_rounds_of_one_run_are_paired_so_drift_cancels(tmp_path):
     drift = [10, 40, 11, 38, 12, 41, 10, 39]
     fast = result("a", time=25, rounds_us=drift)
     slow = result("b", time=30, rounds_us=[1.2 * time for time in drift])
-    assert outcomes(bench_file(tmp_path, "ab.json", fast, slow)) == [["1 KiB: a (1.20x as fast)"]]
+    assert outcomes(bench_file(tmp_path, "ab.json", fast, slow)) == [["1 KiB: a (1.2x as fast)"]]
     apart = bench_file(tmp_path, "a.json", fast), bench_file(tmp_path, "b.json", slow)
     assert outcomes(*apart) == [["1 KiB: a = b (tie)"]]
 

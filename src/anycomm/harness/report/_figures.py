@@ -254,7 +254,7 @@ def size_ticks(smallest: int, largest: int, most: int) -> list[int]:
 def _with_log_axis(
     figure: Figure, label: Callable[[float], str], holding: Sequence[float] = ()
 ) -> Figure:
-    values = [*holding, *(y for trace in figure["data"] for y in trace["y"] if y > 0)]
+    values = [*holding, *(min(max(y, 1e-6), 1e15) for t in figure["data"] for y in t["y"])]
     low, high = math.log10(min(values)), math.log10(max(values))
     margin = max(0.06 * (high - low), 0.04)
     low, high = low - margin, high + margin
@@ -275,7 +275,7 @@ def _with_log_axis(
 def _layout(across: str, up: str) -> dict[str, Any]:
     axis = {"gridcolor": _GRID, "zerolinecolor": _GRID, "automargin": True}
     return {
-        "font": {"family": "system-ui, sans-serif", "size": 12, "color": _INK},
+        "font": {"size": 12, "color": _INK},
         "margin": {"l": 64, "r": 16, "t": 8, "b": 44},
         "hovermode": "closest",
         "showlegend": True,

@@ -10,7 +10,15 @@ from anycomm.harness.report._logs import NCCL_TESTS, Hints, Table, figure, lines
 from anycomm.harness.report._nccl_rows import Layout, Row, without_messages
 from anycomm.harness.report._nccl_subject import op_of_program, possible_ops, proven_ranks
 from anycomm.harness.report._text import Line
-from anycomm.harness.results import MEAN_OVER_RANKS, MEDIAN_OF_SLOWEST, Result, Run
+from anycomm.harness.results import (
+    MEAN_OVER_RANKS,
+    MEDIAN_OF_SLOWEST,
+    Compute,
+    Pair,
+    Quantisation,
+    Result,
+    Run,
+)
 
 CPUTIME = "cputime"
 
@@ -118,6 +126,8 @@ def _table(draft: _Draft, hints: Hints) -> Table:
         for in_place, cells in row.halves():
             if cells is not None and cells["time"].upper() == "N/A":
                 continue
+            if draft.ours is not None and op == "broadcast" and not in_place:
+                continue  # ours is always in place, and is printed in both halves
             if cells is None or figure(cells["time"]) is None:
                 damaged.add(row.line)
             else:
@@ -130,7 +140,7 @@ def _table(draft: _Draft, hints: Hints) -> Table:
         table.warnings.append("it ran with -C, so its times are the host's time to queue a call")
     if draft.out_of_bounds is not None:
         draft.environment["out of bounds values"] = draft.out_of_bounds
-    elif "settings" in draft.environment:
+    elif "settings" in draft.environment or draft.program:
         table.run.stopped = "the log ends before the run does"
     if draft.devices:
         _, hosts, models = zip(*draft.devices.values(), strict=True)
@@ -182,7 +192,6 @@ def _result(
     in_place: bool | None,
 ) -> Result:
     value = {name: figure(token) for name, token in cells.items()}
-    ours = draft.ours
     result = Result(
         backend=NCCL_TESTS,
         source=NCCL_TESTS,
@@ -208,12 +217,24 @@ def _result(
         result.wrong = _wrong_by_error(value["error"], row.dtype, ranks, draft.out_of_bounds)
     if row.layout.cputime:
         result.mode, result.statistic = CPUTIME, "host time to queue a call"
-    if ours is not None:
-        result.backend = ours.get("backend", "anycomm")
-        result.source, result.statistic = "anycomm", MEDIAN_OF_SLOWEST
-        result.array, result.device = ours.get("array"), ours.get("device")
-        result.mode, result.window = ours.get("mode"), _whole(ours.get("window"))
+    if draft.ours is not None:
+        _make_ours(result, draft.ours)
     return result
+
+
+def _make_ours(result: Result, said: dict[str, str]) -> None:
+    """Adds what nccl-tests' columns have no room for."""
+    result.backend = said.get("backend", "anycomm")
+    result.source, result.statistic = "anycomm", MEDIAN_OF_SLOWEST
+    result.array, result.device = said.get("array"), said.get("device")
+    result.mode, result.window = said.get("mode"), _whole(said.get("window"))
+    result.groups, result.group_mode = _whole(said.get("groups")), said.get("group_mode")
+    if "pair" in said:
+        result.pair = Pair(op=said["pair"])
+    if bitwidth := _whole(said.get("bitwidth")):
+        result.quantisation = Quantisation(bitwidth=bitwidth)
+    if found := re.fullmatch(r"(\w+):(\d{1,9}):(\d{1,9})", said.get("compute", "")):
+        result.compute = Compute(kind=found[1], size=int(found[2]), count=int(found[3]))
 
 
 def _wrong_by_error(

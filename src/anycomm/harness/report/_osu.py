@@ -190,6 +190,6 @@ def _result(draft: _Draft, row: _Row, op: str | None, ranks: int | None) -> Resu
         result.time_us = value
         if value and op != "barrier" and (ranks or op not in _SHARED):
             result.algbw = figure(str(result.bytes / value / 1000))
-    if result.algbw is not None and op in _OPS.values() and ranks:
+    if result.algbw is not None and op and op in _OPS.values() and ranks:
         result.busbw = result.algbw * bus_factor(op, ranks)
     return result

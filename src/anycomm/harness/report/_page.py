@@ -36,7 +36,11 @@ class _Bar(NamedTuple):
 
 
 def page(found: Findings, title: str | None = None) -> str:
-    entered = contests(curves(found.runs))
+    entered = [
+        contest
+        for contest in contests(curves(found.runs))
+        if contest.key.op != "matrix" or len(contest.sizes) > 1  # else the heat map says it all
+    ]
     labels = dict.fromkeys(curve.label for contest in entered for curve in contest.curves)
     styles = {label: Style.nth(index) for index, label in enumerate(labels)}
     charts: list[Figure] = []

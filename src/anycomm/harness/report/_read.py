@@ -76,7 +76,7 @@ def read(paths: Iterable[StrPath], *, op: str | None = None, ranks: int | None =
     `op` and `ranks` stand in where a log doesn't say them.
     """
     hints = _hints(op, ranks)
-    files = list(dict.fromkeys(map(os.fspath, paths)))
+    files = list(dict.fromkeys(os.fspath(path) for path in paths))
     basenames = Counter(Path(path).name for path in files)
     found = Findings()
     for path in files:
@@ -123,7 +123,9 @@ def _read_file(path: str, name: str, hints: Hints, found: Findings) -> None:
     ]
     filled = sorted((table for table in tables if table.run.results), key=lambda t: t.line)
     if not filled:
-        if tables or re.search(r"#\s*(OSU |nThread |Collective test|size\s+count)", text):
+        if start != "{" and re.search(r'"format":\s*"anycomm-', text):
+            problem = "it has other text around its JSON; keep only the part from { to }"
+        elif tables or re.search(r"#\s*(OSU |nThread |Collective test|size\s+count)", text):
             problem = "the benchmark in it has no complete row of figures; did the run fail?"
         elif "\0" in text[:4096]:
             problem = f"it is not text; {_EXPECTED}"

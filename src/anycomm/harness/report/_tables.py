@@ -1,6 +1,5 @@
 """The page's tables: figures, conformance and the environment."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -128,7 +127,15 @@ def environment(run: Run) -> dict[str, list[tuple[str, str]]]:
 
 def _entries(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for name, value in values.items():
-        if value not in (None, "", [], {}):
+        if name.endswith("_bytes") and type(value) is int and 0 <= value < 2**63:
+            yield name.removesuffix("_bytes"), _words.size(value)
+        elif value not in (None, "", [], {}):
             items = value if isinstance(value, list) else [value]
-            shown = (item if isinstance(item, str) else json.dumps(item) for item in items)
-            yield name, ", ".join(shown)
+            separator = "\n" if any(isinstance(item, dict) for item in items) else ", "
+            yield name, separator.join(map(_plain, items))
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {item}" for name, item in value.items())
+    return {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value)

@@ -28,7 +28,7 @@ def duration(microseconds: float) -> str:
 
 
 def factor(ratio: float) -> str:
-    return f"{ratio:.{0 if ratio >= 10 else 1 if ratio >= 1.5 else 2}f}{TIMES}"
+    return f"{ratio:.{0 if ratio >= 10 else 1 if ratio >= 1.1 else 2}f}{TIMES}"
 
 
 def counted(count: int, noun: str) -> str:

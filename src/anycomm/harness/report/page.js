@@ -12,6 +12,7 @@ const options = {
 function draw(element) {
   if (!waiting.delete(element)) return;
   const { data, layout } = figures[element.dataset.chart];
+  layout.font.family = getComputedStyle(element).fontFamily;
   Plotly.newPlot(element, data, layout, options);
 }
 
