@@ -6,19 +6,19 @@ from anycomm.plugin import Adoption, ArrayAdapter, ArrayInfo, Backend, BackendIn
 from anycomm_paddle._availability import why_no_gloo, why_no_nccl
 
 
-def _gloo() -> type[Backend]:
+def _load_gloo() -> type[Backend]:
     from anycomm_paddle._gloo import Gloo
 
     return Gloo
 
 
-def _nccl() -> type[Backend]:
+def _load_nccl() -> type[Backend]:
     from anycomm_paddle._nccl import Nccl
 
     return Nccl
 
 
-def _arrays() -> ArrayAdapter:
+def _load_arrays() -> ArrayAdapter:
     from anycomm_paddle._arrays import PaddleArrays
 
     return PaddleArrays()
@@ -28,14 +28,14 @@ def _arrays() -> ArrayAdapter:
 def anycomm_backends() -> list[BackendInfo]:
     builds = ("paddlepaddle", "paddlepaddle-gpu")
     return [
-        BackendInfo("paddle-gloo", 1, _gloo, ("cpu",), why_no_gloo, distributions=builds),
-        BackendInfo("paddle-nccl", 1, _nccl, ("cuda",), why_no_nccl, distributions=builds),
+        BackendInfo("paddle-gloo", 1, _load_gloo, ("cpu",), why_no_gloo, distributions=builds),
+        BackendInfo("paddle-nccl", 1, _load_nccl, ("cuda",), why_no_nccl, distributions=builds),
     ]
 
 
 @hookimpl
 def anycomm_arrays() -> list[ArrayInfo]:
-    return [ArrayInfo("paddle", 1, _arrays, ("paddle.Tensor",), ("cpu", "cuda"))]
+    return [ArrayInfo("paddle", 1, _load_arrays, ("paddle.Tensor",), ("cpu", "cuda"))]
 
 
 @hookimpl

@@ -25,8 +25,8 @@ class PaddleArrays(ArrayAdapter):
     def export(self, array: Any) -> Any:
         if array.is_dense() and array._is_dense_tensor_hold_allocation():
             return array if array.stop_gradient else array.detach()
-        if array.is_dense() and 0 in array.shape:
-            return core.eager.ops.empty(array.shape, array.dtype, array.place)
+        if array.is_dense() and 0 in array.shape:  # with no memory, it has no place either
+            return core.eager.ops.empty(array.shape, array.dtype, paddle.CPUPlace())
         if array.is_sparse() or array.is_selected_rows():
             raise TypeError("a sparse Paddle tensor can't be sent as an array; call to_dense()")
         if array.is_dist():

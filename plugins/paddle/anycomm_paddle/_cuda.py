@@ -26,9 +26,18 @@ def _stream(index: int, handle: int) -> Any:
     return _streams[index, handle]
 
 
+def _visit(index: int) -> None:
+    """Point this thread's CUDA calls at a GPU.
+
+    It is never undone: a new thread starts on GPU 0, and going back would make a context there.
+    Paddle sets the device again before each of its own kernels.
+    """
+    core.set_cuda_current_device_id(index)
+
+
 def bind(device: Device) -> None:
     paddle.device.set_device(place_of(device))
-    core.set_cuda_current_device_id(device.index)  # set_device leaves this to the next kernel
+    _visit(device.index)  # set_device leaves this to the next kernel
 
 
 def current_stream(device: Device) -> int:
@@ -51,8 +60,7 @@ def using(device: Device, stream: int) -> Iterator[None]:
         if not (place.is_gpu_place() and place.get_device_id() == index):
             undo.callback(paddle.device.set_device, place)
             paddle.device.set_device(place_of(device))
-        # Not undone: a new thread starts on GPU 0, and going back would make a context there.
-        core.set_cuda_current_device_id(index)
+        _visit(index)
         before = core._get_current_stream(index)
         if before.cuda_stream != stream:
             core._set_current_stream(_stream(index, stream))
@@ -68,13 +76,16 @@ class Event:
 
     def __init__(self, device: Device) -> None:
         self._index = device.index
+        _visit(device.index)
         self._event = core.CUDAEvent()
         self._event.record(core._get_current_stream(device.index))
 
     def done(self) -> bool:
+        _visit(self._index)
         return bool(self._event.query())
 
     def order(self, stream: int) -> None:
+        _visit(self._index)
         _stream(self._index, stream).wait_event(self._event)
 
 

@@ -4,6 +4,7 @@ Paddle files the deleter of foreign memory under its address. Wrapping an addres
 first owner with `from_dlpack`, and aborts the process with `frombuffer`. So memory is wrapped once,
 as a window that spans the address space, and each buffer is a slice of that. A slice owns nothing:
 its buffer must outlive the work, and the slice may be kept for the next buffer at that address.
+Slices are not for users: `numpy()` would try to copy the whole window.
 """
 
 import itertools
@@ -13,7 +14,7 @@ from typing import Any
 from anycomm.plugin import Buffer, Device
 from anycomm_paddle._library import core, paddle
 
-_SPAN = 1 << 57
+_SPAN = 1 << 62
 # Each window starts at an address of its own, below any that a process is given.
 _origins = itertools.count(16, 16)
 
