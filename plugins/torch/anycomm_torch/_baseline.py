@@ -45,7 +45,7 @@ def object_call(group: Any, op: str, obj: Any, root: int) -> Call | None:
             [None], obj if at_root else None, group=group, group_src=root
         ),
         "send_object": lambda: dist.send_object_list([obj], group=group, group_dst=root),
-        "recv_object": lambda: dist.recv_object_list([None], group=group, group_src=root),
+        "recv_object": lambda: _recv_object(group, root),
     }
     return calls.get(op)
 
@@ -88,10 +88,21 @@ def array_call(
         case "send":
             return partial(dist.send, x, group=group, group_dst=root)
         case "recv":
-            return partial(dist.recv, x if out is None else out, group=group, group_src=root)
+            into = x if out is None else out
+            return lambda: dist.irecv(into, group=group, group_src=root).wait()
         case "sendrecv":
             return partial(_shift, group, x, out, (rank + 1) % size, (rank - 1) % size)
     return None
+
+
+def _recv_object(group: Any, src: int) -> None:
+    # torch looks up the sender's global rank, in a table that must not keep this group.
+    table = dist.distributed_c10d._world.pg_group_ranks
+    table[group] = {src: src}
+    try:
+        dist.recv_object_list([None], group=group, group_src=src)
+    finally:
+        del table[group]
 
 
 def _rows(tensor: Any, group: Any, root: int) -> list[Any] | None:

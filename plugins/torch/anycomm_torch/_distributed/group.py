@@ -1,7 +1,8 @@
 """The ProcessGroup that `init_process_group("anycomm")` gives."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 import anycomm
 from anycomm_torch._distributed.tensors import (
     Copies,
+    Refusal,
     deliver,
     flat,
     flat_output,
@@ -23,6 +25,7 @@ from anycomm_torch._distributed.work import DONE, TorchWork, seconds
 from anycomm_torch._options import REDUCE_OPS
 
 Tensors = Sequence[Any]
+Method = Callable[..., TorchWork]
 
 _REDUCTIONS = {op: name for name, op in REDUCE_OPS.items()}
 
@@ -32,7 +35,7 @@ def _reduction(opts: Any) -> str:
         return "sum"
     op = opts.reduceOp.op
     if op not in _REDUCTIONS:
-        raise ValueError(
+        raise Refusal(
             f"the anycomm backend has no ReduceOp.{op.name}; use SUM, PRODUCT, MIN, MAX or AVG, "
             'or a group from new_group(backend="gloo")'
         )
@@ -47,6 +50,26 @@ def _refuse(what: str, fix: str) -> NoReturn:
     raise NotImplementedError(
         f'the anycomm backend has no {what}; {fix}, or use a group from new_group(backend="gloo")'
     )
+
+
+def _reads(op: str) -> Callable[[Method], Method]:
+    """Marks a method that checks arguments for the communicator's call `op`."""
+
+    def decorate(method: Method) -> Method:
+        @wraps(method)
+        def checked(self: "AnycommGroup", *args: Any, **keywords: Any) -> TorchWork:
+            try:
+                return method(self, *args, **keywords)
+            except Refusal as error:
+                refusal = error
+            if op not in ("send", "recv"):  # a refused message takes no number
+                out = {"out": refusal} if op == "scatter" else {}
+                getattr(self.communicator, op)(refusal, **out)
+            raise refusal.error
+
+        return checked
+
+    return decorate
 
 
 class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -77,7 +100,10 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._description = description
 
     def shutdown(self) -> None:
-        self.communicator.close()
+        try:
+            self.communicator.close()
+        except anycomm.CommTimeoutError as error:  # torch lets one rank outlast the others
+            warnings.warn(f"destroy_process_group stopped waiting: {error}", stacklevel=3)
 
     def abort(self) -> None:
         self.communicator.abort("its torch process group was aborted")
@@ -102,6 +128,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, opts: Any = None) -> TorchWork:
         return self._run(opts, (), [], self.communicator.barrier)
 
+    @_reads("broadcast")
     def broadcast(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         tensor, copies = only(tensors), Copies()
         root = _root(opts)
@@ -109,13 +136,25 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(opts, [tensor], copies, partial(self.communicator.broadcast, x, root))
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
+        # The commonest call of all, so it skips the general path.
+        if type(tensors) is list and len(tensors) == 1 and opts is not None and not opts.asyncOp:
+            tensor, op = tensors[0], _REDUCTIONS.get(opts.reduceOp.op)
+            if op and tensor.dim() == 1:
+                self.communicator.all_reduce(tensor, op, timeout=seconds(opts.timeout))
+                return DONE
+        return self._allreduce(tensors, opts)
+
+    @_reads("all_reduce")
+    def _allreduce(self, tensors: Tensors, opts: Any) -> TorchWork:
         return self.allreduce_coalesced([only(tensors)], opts)
 
+    @_reads("all_reduce")
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         op, copies = _reduction(opts), Copies()
         calls = [partial(self.communicator.all_reduce, flat_output(t, copies), op) for t in tensors]
         return self._run(opts, tensors, copies, *calls)
 
+    @_reads("reduce")
     def reduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         tensor, root, copies = only(tensors), _root(opts), Copies()
         x = flat_output(tensor, copies) if root == self._rank else flat(tensor)
@@ -127,6 +166,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         copies += zip(tensors, out, strict=True)
         return out
 
+    @_reads("all_gather")
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
         tensors, x, copies = only(outputs), flat(only(inputs)), Copies()
         if not listed(tensors, self._size, x, self._rank):
@@ -134,6 +174,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         call = partial(self.communicator.all_gather, x, out=self._landing(tensors, x, copies))
         return self._run(opts, tensors, copies, call)
 
+    @_reads("all_gather")
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
     ) -> TorchWork:
@@ -148,6 +189,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> TorchWork:
         return self.all_gather_single_coalesced([output], [input], opts)
 
+    @_reads("all_gather")
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> TorchWork:
@@ -158,6 +200,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         ]
         return self._run(opts, outputs, copies, *calls)
 
+    @_reads("gather")
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
         x, root, copies = flat(only(inputs)), _root(opts), Copies()
         tensors, out = (), None
@@ -166,6 +209,14 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
             out = self._landing(tensors, x, copies)
         return self._run(opts, tensors, copies, partial(self.communicator.gather, x, root, out=out))
 
+    @_reads("gather")
+    def gather_single(self, output: Any, input: Any, opts: Any = None) -> TorchWork:
+        root, copies = _root(opts), Copies()
+        out = flat_output(output, copies) if root == self._rank else None
+        call = partial(self.communicator.gather, flat(input), root, out=out)
+        return self._run(opts, [output], copies, call)
+
+    @_reads("scatter")
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> TorchWork:
         tensor, root, copies = only(outputs), _root(opts), Copies()
         x = None
@@ -175,6 +226,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         call = partial(self.communicator.scatter, x, root, out=flat_output(tensor, copies))
         return self._run(opts, [tensor], copies, call)
 
+    @_reads("reduce_scatter")
     def reduce_scatter(
         self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None
     ) -> TorchWork:
@@ -189,6 +241,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> TorchWork:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
+    @_reads("reduce_scatter")
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> TorchWork:
@@ -199,12 +252,14 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         ]
         return self._run(opts, outputs, copies, *calls)
 
+    @_reads("all_to_all")
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
         # A rank can't tell from its own lists whether the others' are even.
         if len(outputs) != self._size or len(inputs) != self._size:
-            raise ValueError(f"both lists need a tensor for each of {self._size} ranks")
+            raise Refusal(f"both lists need a tensor for each of {self._size} ranks")
         return self._uneven(outputs, self.communicator.all_to_all_v([flat(x) for x in inputs]))
 
+    @_reads("all_to_all")
     def all_to_all_single(
         self,
         output: Any,
@@ -228,6 +283,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
+    @_reads("send")
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> TorchWork:
         if tag:
             _refuse("tags", "rely on the order of messages, keep streams apart with new_group")
@@ -235,6 +291,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         work = self.communicator.isend(flat(tensor), dstRank)
         return TorchWork([tensor], [work], local=False)
 
+    @_reads("recv")
     def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> TorchWork:
         if tag:
             _refuse("tags", "rely on the order of messages, keep streams apart with new_group")

@@ -5,7 +5,7 @@ reducing a 0-d loss with `zeros(1)`.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -17,19 +17,36 @@ Copies = list[tuple[Any, Any]]
 """The caller's tensors, each with the flat one that will hold its result."""
 
 
+class Refusal(Exception):
+    """A bad argument, found before the communicator has seen the call.
+
+    A refused collective must still take its number, or the other ranks would pair theirs with this
+    rank's next. So this is handed to the communicator as an array, one that raises when read.
+    """
+
+    def __init__(self, message: str, kind: type[Exception] = ValueError) -> None:
+        self.error = kind(message)
+
+    def __dlpack_device__(self) -> NoReturn:
+        raise self.error from None
+
+    __dlpack__ = __dlpack_device__
+
+
 def only(tensors: Any) -> Any:
     if isinstance(tensors, torch.Tensor):
         return tensors
     if len(tensors) != 1:
-        raise ValueError(f"the anycomm backend takes one tensor a rank; got {len(tensors)}")
+        raise Refusal(f"the anycomm backend takes one tensor a rank; got {len(tensors)}")
     return tensors[0]
 
 
 def flat(tensor: Any) -> Any:
-    if tensor.dim() == 1:
-        return tensor
-    _ARRAYS.export(tensor)  # for its errors, which name the fix
-    return tensor.detach().reshape(-1)
+    try:
+        _ARRAYS.export(tensor)
+    except TypeError as error:
+        raise Refusal(str(error), TypeError) from None
+    return tensor if tensor.dim() == 1 else tensor.detach().reshape(-1)
 
 
 def flat_output(tensor: Any, copies: Copies) -> Any:
@@ -41,7 +58,7 @@ def flat_output(tensor: Any, copies: Copies) -> Any:
 
 def rows(tensor: Any, size: int) -> Any:
     if tensor.numel() % size:
-        raise ValueError(f"{tensor.numel()} elements don't divide among {size} ranks")
+        raise Refusal(f"{tensor.numel()} elements don't divide among {size} ranks")
     return tensor.unflatten(0, (size, tensor.numel() // size))
 
 
@@ -51,10 +68,10 @@ def listed(tensors: Sequence[Any], size: int, like: Any, rank: int | None = None
     With `rank`, only that rank's need be.
     """
     if len(tensors) != size:
-        raise ValueError(f"the list needs a tensor for each of {size} ranks; got {len(tensors)}")
+        raise Refusal(f"the list needs a tensor for each of {size} ranks; got {len(tensors)}")
     for index, tensor in enumerate(tensors):
         if rank in (None, index) and tensor.numel() != like.numel():
-            raise ValueError(
+            raise Refusal(
                 f"tensor {index} of the list needs {like.numel()} elements; it has {tensor.numel()}"
             )
     return all(tensor.numel() == like.numel() for tensor in tensors)
@@ -69,7 +86,7 @@ def split(tensor: Any, sizes: Sequence[int], size: int) -> list[Any]:
     length = tensor.shape[0] if tensor.dim() else 0
     sizes = list(sizes) or [length // size] * size
     if not tensor.dim() or len(sizes) != size or sum(sizes) != length or min(sizes) < 0:
-        raise ValueError(
+        raise Refusal(
             f"split sizes {sizes} don't cut a tensor of shape {tuple(tensor.shape)} in {size}"
         )
     return list(tensor.detach().split(sizes))

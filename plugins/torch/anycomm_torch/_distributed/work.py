@@ -12,12 +12,13 @@ import torch.distributed as dist
 
 import anycomm
 
+_ZERO = timedelta(0)
 _waiters: set[threading.Thread] = set()
 
 
 def seconds(timeout: timedelta | None) -> float | None:
     """torch says "the group's own timeout" with zero or a negative one."""
-    return None if timeout is None or timeout <= timedelta(0) else timeout.total_seconds()
+    return None if timeout is None or timeout <= _ZERO else timeout.total_seconds()
 
 
 class TorchWork(dist.Work):  # type: ignore[misc]
