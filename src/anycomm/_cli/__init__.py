@@ -1,7 +1,5 @@
 """The `anycomm` command."""
 
-import importlib
-import importlib.util
 import os
 import sys
 from typing import Annotated, NoReturn
@@ -10,22 +8,19 @@ import typer
 
 import anycomm
 from anycomm._cli.backends import backends
+from anycomm._cli.bench import bench
+from anycomm._cli.check import check
 from anycomm._cli.common import UsageError, fail
+from anycomm._cli.doctor import doctor
+from anycomm._cli.report import compare, report
 from anycomm._cli.run import run
 from anycomm._job.launch import LaunchError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(backends)
 app.command(context_settings={"allow_interspersed_args": False})(run)
-for _module, _name in (
-    ("check", "check"),
-    ("bench", "bench"),
-    ("doctor", "doctor"),
-    ("report", "report"),
-    ("report", "compare"),
-):
-    if importlib.util.find_spec(f"anycomm._cli.{_module}"):
-        app.command()(getattr(importlib.import_module(f"anycomm._cli.{_module}"), _name))
+for _command in (check, bench, doctor, report, compare):
+    app.command()(_command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -63,5 +58,5 @@ def main() -> NoReturn:
             raise
         context = getattr(error, "ctx", None)
         command = context.command_path if context else "anycomm"
-        fail(f"{error.format_message()} See `{command} --help`.", 2)
+        fail(f"{error.format_message().rstrip('.')} (see `{command} --help`)", 2)
     sys.exit(status if isinstance(status, int) else 0)

@@ -24,17 +24,28 @@ class UsageError(Exception):
 
 def fail(message: str, status: int, *, every_rank: bool = False) -> NoReturn:
     """Print an error, on rank 0 alone if all ranks have it, and exit."""
-    try:
-        launch = detect()
-    except LaunchError:
-        launch = ALONE
-    if launch.rank == 0:
+    rank = _launch().rank
+    if rank == 0:
         print(f"anycomm: {message}", file=sys.stderr)
-    elif every_rank or launch.launcher in _IMPATIENT:
-        if not every_rank:
-            time.sleep(10)  # lets rank 0 speak and end the job; if it doesn't, the error is ours
-        print(f"anycomm: rank {launch.rank}: {message}", file=sys.stderr)
+    elif every_rank or let_rank_0_finish():  # if it has not ended the job, the error is ours alone
+        print(f"anycomm: rank {rank}: {message}", file=sys.stderr)
     sys.exit(status)
+
+
+def let_rank_0_finish() -> bool:
+    """Before a failing exit: wait for rank 0's, if ours would have the launcher cut it short."""
+    launch = _launch()
+    if launch.rank == 0 or launch.launcher not in _IMPATIENT:
+        return False
+    time.sleep(10)
+    return True
+
+
+def _launch() -> Launch:
+    try:
+        return detect()
+    except LaunchError:
+        return ALONE
 
 
 def choose_backends(option: str | None, device: str | None) -> list[BackendInfo]:

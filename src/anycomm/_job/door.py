@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 from anycomm._errors import CommError, CommTimeoutError, PeerLostError
 from anycomm._job import network
+from anycomm._job.faults import name_ranks
 
 GREETING = "anycomm-1"
 MAX_LINE = 2048
@@ -99,19 +100,13 @@ def hang_up(sock: socket.socket) -> None:
 
 def spans(ranks: Iterable[int]) -> str:
     """`1,4-6` for 1, 4, 5 and 6."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
+    return name_ranks(ranks).partition(" ")[2].replace(" ", "")
 
 
 class Door:
     def __init__(self, terms: Terms) -> None:
         self._terms = terms
-        self._selector = selectors.PollSelector() if terms.size < 64 else selectors.EpollSelector()
+        self._selector = selectors.DefaultSelector()
         self._listeners: list[socket.socket] = []
         self._strangers: dict[socket.socket, Guest] = {}
         self._refusal = ""
@@ -147,7 +142,7 @@ class Door:
 
     def absence(self, when: str) -> CommError:
         missing = [rank for rank in range(1, self._terms.size) if rank not in self.guests]
-        who = f"rank{'s' * (len(missing) > 1)} {spans(missing)} of {self._terms.size}"
+        who = f"{name_ranks(missing)} of {self._terms.size}"
         advice = "check that every rank was started and calls init"
         causes = "; ".join(filter(None, [self.hint, self._refusal, advice]))
         return CommTimeoutError(f"{who} did not reach init {when}; {causes}", missing)

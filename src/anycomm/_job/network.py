@@ -122,7 +122,7 @@ def listen(host: str | None, port: int) -> socket.socket:
 
 def listen_locally(name: str) -> socket.socket:
     """A listener in the abstract namespace, which leaves no file behind."""
-    return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=socket.SOMAXCONN)  # type: ignore[arg-type]
+    return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
 
 
 def is_own_user(sock: socket.socket) -> bool:

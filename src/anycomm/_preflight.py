@@ -1,0 +1,92 @@
+"""The check that a job runs before it loads its model."""
+
+import socket
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import anycomm
+from anycomm import _arrays
+from anycomm._errors import CommError
+from anycomm._introspect import device_arrays
+from anycomm._job.launch import detect
+
+
+class PreflightReport(NamedTuple):
+    """What `preflight` found. It exists only if the check passed; print it for a summary."""
+
+    size: int
+    backend: str | None
+    """None if no communicator was needed."""
+    hosts: tuple[str, ...]
+    """Each rank's host name, in rank order."""
+    devices: tuple[str, ...]
+    """Each rank's device, in rank order."""
+    seconds: float
+
+    @property
+    def tested(self) -> bool:
+        """False outside a parallel job."""
+        return self.size > 1
+
+    def __str__(self) -> str:
+        if not self.tested:
+            return "preflight: this is not a parallel job, so there is nothing to test"
+        hosts = len(set(self.hosts))
+        kinds = ", ".join(dict.fromkeys(device.partition(":")[0] for device in self.devices))
+        return (
+            f"preflight passed: {self.size} ranks on {hosts} host{'s' * (hosts > 1)}, "
+            f"{self.backend} on {kinds}, in {self.seconds:.3f} s"
+        )
+
+
+def preflight(comm: object = None, *, timeout: float = 60.0) -> PreflightReport:
+    """Prove that all ranks are there, in order, and can move data on their devices. Collective.
+
+    `comm` is a Communicator, whose connections this warms up, or anything that `adopt` takes, or
+    None for the launcher's world. Raises a `CommError` that names the ranks at fault if the whole
+    check has not passed within `timeout` seconds.
+    """
+    if not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    began = time.monotonic()
+    if isinstance(comm, anycomm.Communicator):
+        return _check(comm, began, timeout)
+    if comm is None and detect().size == 1:
+        return PreflightReport(1, None, (socket.gethostname(),), ("cpu",), 0.0)
+    own = anycomm.init(timeout=timeout) if comm is None else anycomm.adopt(comm, timeout=timeout)
+    with own:
+        return _check(own, began, timeout)
+
+
+def _check(comm: anycomm.Communicator, began: float, timeout: float) -> PreflightReport:
+    def left() -> float:
+        return max(began + timeout - time.monotonic(), 0.1)
+
+    def on_device(value: int) -> Any:
+        return _arrays.from_numpy(np.array([value], np.int64), device_arrays(comm), comm.device)
+
+    ids = comm.all_gather(on_device(comm.rank), timeout=left())
+    # Libraries connect for messages apart from collectives, and only on first use.
+    before, after = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
+    passed = on_device(-1)
+    comm.exchange([(on_device(comm.rank), after)], [(passed, before)], timeout=left())
+    # On a GPU the calls above were only enqueued. This waits for them, with a deadline.
+    comm.barrier(timeout=left())
+    order, neighbour = _arrays.to_numpy(ids).ravel().tolist(), int(_arrays.to_numpy(passed)[0])
+    fault = None
+    if order != list(range(comm.size)):
+        fault = f"gathered the rank ids as {order}"
+    elif neighbour != before:
+        fault = f"received {neighbour} as the id of rank {before}"
+    # Shared, so that all ranks reach one verdict.
+    told = comm.all_gather_object((socket.gethostname(), str(comm.device), fault), timeout=left())
+    hosts, devices, faults = zip(*told, strict=True)
+    if wrong := [rank for rank, fault in enumerate(faults) if fault]:
+        raise CommError(
+            f"preflight failed on {comm.backend}: rank {wrong[0]} {faults[wrong[0]]}; the library "
+            f"or the hardware corrupts data; run `anycomm check --backend {comm.backend}`",
+            wrong,
+        )
+    return PreflightReport(comm.size, comm.backend, hosts, devices, time.monotonic() - began)

@@ -1,0 +1,168 @@
+"""Examines a job: the preflight on each backend, each rank's facts, and what looks wrong."""
+
+import contextlib
+import os
+import platform
+import socket
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import NamedTuple
+
+import anycomm
+from anycomm._job import network
+from anycomm._job.launch import detect
+from anycomm.harness.doctor_probes import Finding, probe
+from anycomm.plugin._registry import registry
+
+_LIBRARY_VARIABLES = ("ANYCOMM_", "NCCL_", "GLOO_", "TORCH_NCCL_")
+_NOT_COMPARED = ("ANYCOMM_TOKEN", "ANYCOMM_JOB", "ANYCOMM_ADDR", "NCCL_HOSTID")
+
+
+class Facts(NamedTuple):
+    """One rank's account of itself."""
+
+    rank: int
+    host: str
+    place: str
+    """Equal for ranks that can share memory."""
+    cores: frozenset[int]
+    backends: tuple[str, ...]
+    versions: dict[str, str]
+    variables: dict[str, str]
+
+
+class Trial(NamedTuple):
+    """The preflight on one backend."""
+
+    backend: str
+    status: str
+    """passed, failed, unavailable or skipped."""
+    message: str = ""
+    devices: tuple[str, ...] = ()
+
+
+class Diagnosis(NamedTuple):
+    launcher: str
+    size: int
+    ranks: list[Facts]
+    """Every rank's, or only this one's if the ranks never met."""
+    trials: list[Trial]
+    findings: dict[Finding, list[int]]
+    """Each with the ranks that it concerns."""
+
+    @property
+    def met(self) -> bool:
+        return len(self.ranks) == self.size
+
+    @property
+    def healthy(self) -> bool:
+        statuses = {trial.status for trial in self.trials}
+        fatal = any(finding.fatal for finding in self.findings)
+        return "passed" in statuses and not statuses & {"failed", "unavailable"} and not fatal
+
+
+def diagnose(
+    backends: Sequence[str],
+    *,
+    named: bool,
+    device: str | None = None,
+    timeout: float = 60.0,
+    progress: Callable[[str], None] = lambda backend: None,
+) -> Diagnosis:
+    """Collective. `backends` are those that the user `named`, or else all that this rank has."""
+    launch = detect()
+    ranks = [_facts(launch.rank, backends)]
+    seen = {launch.rank: probe(launch, launch.local_size not in (None, launch.size))}
+    trials: list[Trial] = []
+    # Ranks may differ in what they have installed, so they first meet on what all of them have.
+    try:
+        with anycomm.init(backends[0] if named else None, timeout=timeout, device=device) as comm:
+            everyone = comm.all_gather_object(ranks[0])
+            several_hosts = len({facts.place for facts in everyone}) > 1
+            seen = dict(enumerate(comm.all_gather_object(probe(launch, several_hosts))))
+            ranks = everyone
+    except anycomm.CommError as error:
+        refused = named and isinstance(error, anycomm.BackendUnavailableError)
+        status = "unavailable" if refused else "failed"
+        trials.append(Trial(backends[0] if named else "start-up", status, _tell(error)))
+    else:
+        lost = False
+        for name in dict.fromkeys(name for facts in ranks for name in facts.backends):
+            if lost:
+                trials.append(Trial(name, "skipped", "a rank was lost before its turn"))
+            elif several_hosts and not named and _reaches_one_host(name):
+                trials.append(Trial(name, "skipped", "it reaches one host, and the job spans more"))
+            else:
+                progress(name)
+                trial, lost = _try(name, named, device, timeout)
+                trials.append(trial)
+    findings: dict[Finding, list[int]] = defaultdict(list)
+    for rank, found in seen.items():
+        for finding in found:
+            findings[finding].append(rank)
+    return Diagnosis(launch.launcher, launch.size, ranks, trials, {**findings, **_compare(ranks)})
+
+
+def usual(tables: Sequence[dict[str, str]]) -> dict[str, str | None]:
+    """For each key, the value that most ranks have; None if most have none."""
+    keys = dict.fromkeys(key for table in tables for key in table)
+    return {key: Counter(table.get(key) for table in tables).most_common(1)[0][0] for key in keys}
+
+
+def _try(name: str, named: bool, device: str | None, timeout: float) -> tuple[Trial, bool]:
+    """The trial, and whether a rank is gone for good."""
+    try:
+        with anycomm.init(name, timeout=timeout, device=device) as comm:
+            report = anycomm.preflight(comm, timeout=timeout)
+    except anycomm.CommError as error:
+        refused = named and isinstance(error, anycomm.BackendUnavailableError)
+        trial = Trial(name, "unavailable" if refused else "failed", _tell(error))
+        return trial, isinstance(error, anycomm.PeerLostError)
+    return Trial(name, "passed", devices=report.devices), False
+
+
+def _tell(error: anycomm.CommError) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _reaches_one_host(name: str) -> bool:
+    return any(e.name == name and e.info and e.info.one_host for e in registry().backends)
+
+
+def _facts(rank: int, backends: Sequence[str]) -> Facts:
+    versions = {"python": platform.python_version(), "anycomm": anycomm.__version__}
+    libraries = [name for e in registry().backends if e.info for name in e.info.distributions]
+    for name in dict.fromkeys(["numpy", *libraries]):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    variables = {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_LIBRARY_VARIABLES) and name not in _NOT_COMPARED
+    }
+    cores = frozenset(os.sched_getaffinity(0))
+    return Facts(
+        rank, socket.gethostname(), network.host_key(), cores, (*backends,), versions, variables
+    )
+
+
+def _compare(ranks: Sequence[Facts]) -> dict[Finding, list[int]]:
+    """What shows only with all ranks side by side."""
+    findings: dict[Finding, list[int]] = defaultdict(list)
+    for name, common in usual([facts.versions for facts in ranks]).items():
+        for facts in ranks:
+            if (own := facts.versions.get(name)) != common:
+                cause = f"{name} is {own or 'absent'}, but {common or 'absent'} on other ranks"
+                fix = "install the same version on every host"
+                findings[Finding("versions", cause, fix)].append(facts.rank)
+    places = defaultdict(list)
+    for facts in ranks:
+        places[facts.place].append(facts)
+    for together in places.values():
+        cores = len(frozenset().union(*(facts.cores for facts in together)))
+        if len(together) > cores:
+            cause = f"{len(together)} ranks share {cores} core{'s' * (cores > 1)} on one host"
+            finding = Finding("launcher", cause, "for speed, start at most one rank a core")
+            findings[finding] += [facts.rank for facts in together]
+    return findings

@@ -1,0 +1,112 @@
+import pytest
+
+from anycomm import CommError
+from anycomm._job.launch import detect, is_launcher_variable
+
+
+def variables(text):
+    return dict(word.split("=", 1) for word in text.split())
+
+
+OPEN_MPI = (
+    "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1 "
+    "OMPI_COMM_WORLD_LOCAL_SIZE=2 PMIX_NAMESPACE=a "
+)
+MPICH = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 "
+MASTER = "MASTER_ADDR=head MASTER_PORT=29500 "
+PLAIN = "RANK=5 WORLD_SIZE=8 " + MASTER
+TORCHRUN = PLAIN + "LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 TORCHELASTIC_RUN_ID=none "
+PADDLE = (
+    "PADDLE_TRAINER_ID=1 PADDLE_TRAINERS_NUM=2 PADDLE_LOCAL_RANK=0 PADDLE_LOCAL_SIZE=1 "
+    "PADDLE_MASTER=head:7000 PADDLE_TRAINER_ENDPOINTS=head:7001,other:7001 "
+)
+SRUN = (
+    "SLURM_PROCID=4 SLURM_NTASKS=64 SLURM_STEP_NUM_TASKS=5 SLURM_LOCALID=0 SLURM_JOB_ID=1 "
+    "SLURM_STEP_ID=0 SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=2(x2),1 ENVIRONMENT=BATCH "
+    "SLURM_STEP_NODELIST=gpu[07-08,12],cpu1 "
+)
+SBATCH = "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0 SLURM_JOB_ID=1 ENVIRONMENT=BATCH "
+RUN = "RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 ANYCOMM_JOB=a "
+HEAD = ("head", 29500)
+ALONE = ("none", 0, 1, 0, 1, None)
+
+CASES = {
+    "nothing": ("", ALONE),
+    "empty variables": ("RANK= WORLD_SIZE=", ALONE),
+    "only an address": (MASTER, ALONE),
+    "open mpi": (OPEN_MPI, ("openmpi", 3, 4, 1, 2, None)),
+    "mpich": (MPICH, ("mpich", 3, 4, 1, 2, None)),
+    "torchrun": (TORCHRUN, ("torchrun", 5, 8, 1, 4, HEAD)),
+    "paddle": (PADDLE, ("paddle", 1, 2, 0, 1, ("head", 7001))),
+    "srun": (SRUN, ("slurm", 4, 5, 0, 1, ("gpu07", 20101))),
+    "srun with a master": (SRUN + MASTER, ("slurm", 4, 5, 0, 1, HEAD)),
+    "srun with pmi": (SRUN + MASTER + "PMI_RANK=4 PMI_SIZE=5", ("slurm", 4, 5, 0, 1, HEAD)),
+    "slurm, by hand": ("SLURM_PROCID=0 SLURM_NTASKS=2", ("slurm", 0, 2, None, None, None)),
+    "sbatch script": (SBATCH, ALONE),
+    "salloc shell": (SRUN + "SLURM_STEP_ID=4294967290", ALONE),
+    "plain": (PLAIN + "LOCAL_RANK=-1", ("env", 5, 8, None, None, HEAD)),
+    "plain, alone": ("WORLD_SIZE=1", ("env", 0, 1, 0, 1, None)),
+    "own address": (PLAIN + "ANYCOMM_ADDR=[fd00::1]:9", ("env", 5, 8, None, None, ("fd00::1", 9))),
+    "anycomm run": (RUN, ("anycomm", 1, 2, 1, 2, None)),
+    "torchrun in srun": (SRUN + TORCHRUN, ("torchrun", 5, 8, 1, 4, HEAD)),
+    "torchrun in mpirun": (OPEN_MPI + TORCHRUN, ("torchrun", 5, 8, 1, 4, HEAD)),
+    "mpirun in sbatch": (SBATCH + OPEN_MPI, ("openmpi", 3, 4, 1, 2, None)),
+    "mpiexec in srun": (SRUN + MPICH, ("mpich", 3, 4, 1, 2, None)),
+    "anycomm run in srun": (SRUN + RUN, ("anycomm", 1, 2, 1, 2, None)),
+    "mpirun in anycomm run": (RUN + OPEN_MPI, ("openmpi", 3, 4, 1, 2, None)),
+    "spawner in srun": (SRUN + PLAIN, ("env", 5, 8, None, None, HEAD)),
+    "leftovers in mpirun": (PLAIN + OPEN_MPI, ("openmpi", 3, 4, 1, 2, HEAD)),
+    "half a leftover in mpirun": ("WORLD_SIZE=9 " + OPEN_MPI, ("openmpi", 3, 4, 1, 2, None)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_detects(case):
+    text, expected = CASES[case]
+    assert detect(variables(text))[:6] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("RANK=0", "WORLD_SIZE is not set"),
+        ("WORLD_SIZE=2", "RANK is not set"),
+        ("OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE is not set"),
+        (PLAIN + "RANK=x", "RANK must be a whole number, not 'x'"),
+        (PLAIN + "RANK=8", "RANK is 8, but must be from 0 to 7, as WORLD_SIZE is 8"),
+        (PLAIN + "WORLD_SIZE=0", "WORLD_SIZE is 0"),
+        (PLAIN + "LOCAL_WORLD_SIZE=9", "LOCAL_WORLD_SIZE is 9"),
+        (TORCHRUN + "LOCAL_RANK=4", "LOCAL_RANK is 4"),
+        (PLAIN + "MASTER_PORT=70000", "MASTER_PORT is 70000"),
+        (PLAIN + "MASTER_PORT=", "set MASTER_PORT, or"),
+        ("RANK=0 WORLD_SIZE=2", "set MASTER_ADDR and MASTER_PORT"),
+        (PLAIN + "ANYCOMM_ADDR=head", "ANYCOMM_ADDR must be host:port"),
+    ],
+)
+def test_bad_variables_are_named(text, message):
+    with pytest.raises(CommError, match=message):
+        detect(variables(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "other_rank", "other_job"),
+    [
+        (OPEN_MPI, "OMPI_COMM_WORLD_RANK=0", "PMIX_NAMESPACE=b"),
+        (TORCHRUN, "RANK=0", "MASTER_PORT=1"),
+        (TORCHRUN, "RANK=0", "TORCHELASTIC_RESTART_COUNT=1"),
+        (PADDLE, "PADDLE_TRAINER_ID=0", "PADDLE_TRAINER_ENDPOINTS=head:7002"),
+        (SRUN, "SLURM_PROCID=0 SLURM_NODEID=0", "SLURM_STEP_ID=1"),
+        (PLAIN, "RANK=0", "MASTER_ADDR=other"),
+        (RUN, "RANK=0", "ANYCOMM_JOB=b"),
+    ],
+)
+def test_a_job_is_known_by_one_name_of_its_own(text, other_rank, other_job):
+    job = detect(variables(text)).job
+    assert detect(variables(text + other_rank)).job == job
+    assert detect(variables(text + other_job)).job != job
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_nothing_of_an_outer_launcher_survives_the_filter(case):
+    kept = {k: v for k, v in variables(CASES[case][0]).items() if not is_launcher_variable(k)}
+    assert detect(kept)[:6] == ALONE

@@ -1,0 +1,222 @@
+"""The meeting on one host, with threads for ranks and bare listeners for the hub."""
+
+import contextlib
+import math
+import os
+import random
+import socket
+import threading
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from anycomm import CommError, CommTimeoutError, PeerLostError
+from anycomm._job import dial, network, rendezvous
+from anycomm._job.door import Deadline, Door, Terms, spans
+from anycomm.plugin import Launch
+
+
+class Hub:
+    def __init__(self):
+        self.listeners, self.secrets = [], []
+
+    def __call__(self, secret):
+        self.secrets.append(secret)
+        return self
+
+    def add_listener(self, sock):
+        self.listeners.append(sock.dup())
+
+
+class Job:
+    def __init__(self, pool, size):
+        self.pool, self.size, self.name, self.hub = pool, size, uuid.uuid4().hex, Hub()
+        self.futures = []
+
+    def start(self, rank, timeout=30, size=None):
+        size = size or self.size
+        launch = Launch("anycomm", rank, size, rank, size, None, self.name)
+        self.futures.append(self.pool.submit(rendezvous.meet, launch, self.hub, timeout))
+        return self.futures[-1]
+
+    def knock(self):
+        """A bare connection to the door, after its greeting."""
+        limit = time.monotonic() + 30
+        while time.monotonic() < limit:
+            with contextlib.suppress(ConnectionRefusedError):
+                sock = dial.connect_locally(rendezvous._door_name(f"{self.name}/0"))
+                return sock, sock.recv(200).decode().split()
+            time.sleep(0.005)
+        raise AssertionError("the door never opened")
+
+
+@pytest.fixture
+def job(monkeypatch):
+    monkeypatch.setattr(rendezvous, "_inits", iter(int, 1))  # every thread's first init
+    for name in ("ANYCOMM_TOKEN", "ANYCOMM_ADDR"):
+        monkeypatch.delenv(name, raising=False)
+    jobs = []
+    with ThreadPoolExecutor(100) as pool:
+        yield lambda size: jobs.append(Job(pool, size)) or jobs[-1]
+    for done in jobs:
+        for sock in done.hub.listeners + [f.result()[0] for f in done.futures if not f.exception()]:
+            sock.close()
+
+
+def assert_met(hub, futures):
+    results = [future.result(30) for future in futures]
+    (secret,), (listener,) = hub.secrets, hub.listeners
+    assert listener.family == socket.AF_UNIX
+    for sock, told in results:
+        assert (sock.getpeername(), told) == (listener.getsockname(), secret)
+
+
+@pytest.mark.parametrize("size", [2, 70])
+def test_ranks_get_the_hub_and_the_secret(job, size):
+    one = job(size)
+    assert_met(one.hub, [one.start(rank, math.inf) for rank in reversed(range(size))])
+
+
+def test_jobs_on_one_host_stay_apart(job):
+    jobs = job(2), job(2)
+    for rank in (1, 0):
+        for one in jobs:
+            one.start(rank)
+    for one in jobs:
+        assert_met(one.hub, one.futures)
+    assert jobs[0].hub.secrets != jobs[1].hub.secrets
+
+
+@pytest.mark.parametrize("impatient", [0, 2])
+def test_all_ranks_name_those_that_never_came(job, impatient):
+    one = job(6)
+    futures = [one.start(rank, 1 if rank == impatient else 60) for rank in (0, 2, 5)]
+    for future in futures:
+        with pytest.raises(CommTimeoutError, match="ranks 1, 3, 4 of 6 did not") as caught:
+            future.result(30)
+        assert caught.value.ranks == (1, 3, 4)
+
+
+def test_an_absent_rank_0_is_named(job):
+    error = job(2).start(1, 0.05).exception(30)
+    assert (type(error), error.ranks) == (CommTimeoutError, (0,))
+
+
+def test_a_rank_that_leaves_while_waiting_is_named_at_once(job):
+    one = job(3)
+    host = one.start(0, 600)
+    sock, (_, tag, nonce) = one.knock()
+    with sock:
+        sock.sendall(f"hello 2 3 host {Terms('', tag, 3, b'').proof(nonce, 2)}\n".encode())
+    error = host.exception(30)
+    assert (type(error), error.ranks) == (PeerLostError, (2,))
+
+
+def test_strays_and_garbage_do_not_disturb_it(job):
+    one = job(2)
+    host = one.start(0)
+    generator = random.Random(0)
+    junk = [b"", b"\n", b"x" * 9000, b"hello 1 2 host proof\n", b"hello -1 x\n", b"timeout\n"]
+    junk += [generator.randbytes(generator.randrange(99)) + b"\n" for _ in range(100)]
+    with contextlib.ExitStack() as stack:
+        for data in junk + [b"hello"] * 100:  # more half-open guests than there are seats
+            stack.enter_context(one.knock()[0]).sendall(data)
+        assert_met(one.hub, [host, one.start(1)])
+
+
+def test_a_second_rank_1_and_another_world_size_are_refused_and_the_job_goes_on(job):
+    one = job(3)
+    host, twins = one.start(0), [one.start(1), one.start(1)]
+    with pytest.raises(CommError, match="its world has 4 ranks and rank 0's has 3"):
+        one.start(2, size=4).result(30)
+    with pytest.raises(CommError, match="same identity"):
+        one.start(0).result(30)
+    limit = time.monotonic() + 30
+    while not any(twin.done() for twin in twins) and time.monotonic() < limit:
+        time.sleep(0.01)
+    refused, admitted = sorted(twins, key=lambda twin: not twin.done())
+    assert "rank 1 is taken" in str(refused.exception(0))
+    assert_met(one.hub, [host, admitted, one.start(2)])
+
+
+def test_a_token_is_demanded_and_never_sent(job, monkeypatch):
+    monkeypatch.setenv("ANYCOMM_TOKEN", "sesame")
+    one = job(2)
+    host = one.start(0)
+    answers = []
+    for key in (b"", b"sesame"):
+        sock, (_, tag, nonce) = one.knock()
+        with sock:
+            proof, here = Terms("", tag, 2, key).proof(nonce, 1), network.host_key()
+            sock.sendall(f"hello 1 2 {rendezvous.digest(here)} {proof}\n".encode())
+            answers.append(sock.recv(999).decode())
+    assert "ANYCOMM_TOKEN differs" in answers[0]
+    assert answers[1].split()[:3] == ["go", "-", "unix"]
+    assert host.result(30)[1] == b"sesame"
+
+
+def test_a_group_meets_through_its_own_gather(job):
+    one, slots, barrier = job(3), [b""] * 3, threading.Barrier(3, timeout=30)
+
+    def member(rank):
+        def all_gather(data):
+            slots[rank] = data
+            barrier.wait()
+            gathered = list(slots)
+            barrier.wait()
+            assert len(set(map(len, gathered))) == 1
+            return gathered
+
+        return rendezvous.meet_through(all_gather, rank, 3, one.hub, 30)
+
+    one.futures = [one.pool.submit(member, rank) for rank in range(3)]
+    assert_met(one.hub, one.futures)
+
+
+def test_a_stranger_on_the_port_is_told_nothing_and_blamed():
+    terms = Terms(uuid.uuid4().hex, "tag", 2, b"")
+    with socket.create_server(("127.0.0.1", 0)) as stranger:
+        port = stranger.getsockname()[1]
+        with pytest.raises(CommTimeoutError, match=f"port 127.0.0.1:{port} is taken"):
+            dial.visit(terms, 1, ["127.0.0.1"], port, Deadline(1))
+        with stranger.accept()[0] as sock, pytest.raises(ConnectionResetError):
+            sock.recv(1)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as a second user")
+def test_other_users_are_refused_in_both_directions():
+    @contextlib.contextmanager
+    def as_nobody():
+        os.seteuid(65534)
+        try:
+            yield
+        finally:
+            os.seteuid(0)
+
+    name = uuid.uuid4().hex
+    with contextlib.closing(Door(Terms(name, "tag", 2, b""))) as door:
+        with as_nobody(), socket.socket(socket.AF_UNIX) as guest:
+            guest.connect(f"\0{name}")
+            os.seteuid(0)
+            door.serve(5)
+            assert guest.recv(99) == b""
+        with as_nobody(), pytest.raises(PermissionError):
+            dial.connect_locally(name)
+
+
+def test_only_attached_subnets_are_dialled(monkeypatch):
+    own = {"lo": "127.0.0.1/8", "eth0": "10.1.0.2/24", "docker0": "172.17.0.1/16"}
+    listed = [(name, network.ipaddress.ip_interface(text)) for name, text in own.items()]
+    monkeypatch.setattr(network, "interfaces", lambda: listed)
+    offered = ["127.0.0.2", "172.17.0.1", "10.2.0.1", "10.1.0.1", "fd00::1"]
+    assert network.neighbours(offered) == ["10.1.0.1"]
+    assert network.interface_of("10.1.0.2") == "eth0"
+    monkeypatch.setenv("ANYCOMM_IFNAME", "ib0")
+    with pytest.raises(CommError, match=r"'ib0'.*eth0 \(10.1.0.2\)"):
+        network.own_addresses()
+
+
+def test_ranks_are_written_as_spans():
+    assert spans([9, 0, 2, 3, 4]) == "0,2-4,9"

@@ -1,0 +1,103 @@
+"""Runs a test module's function under real launchers, given as command lines.
+
+Where `ranks.run` chooses how the ranks start, here that is the thing under test.
+"""
+
+import contextlib
+import inspect
+import json
+import runpy
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import ranks
+
+
+class Job:
+    def __init__(self, folder, processes):
+        self.folder, self.processes = folder, processes
+
+    def output(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    def wait(self, deadline=120):
+        """Each launcher's exit status."""
+        limit = time.monotonic() + deadline
+        try:
+            return [process.wait(limit - time.monotonic()) for process in self.processes]
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"no end in {deadline} s\n{self.output()}") from None
+
+    def values(self, deadline=120):
+        """What the ranks returned, in rank order. Every launcher must end well."""
+        assert not any(self.wait(deadline)), self.output()
+        files = sorted(self.folder.glob("*.value"), key=lambda file: int(file.stem))
+        return [json.loads(file.read_text()) for file in files]
+
+
+@contextlib.contextmanager
+def commands(lines, env=None):
+    """Start these command lines together."""
+    with tempfile.TemporaryDirectory() as name, ranks.sandbox(env) as environ:
+        with open(f"{name}/log", "w") as log:
+            processes = [
+                subprocess.Popen(
+                    ["env", "--default-signal=INT", *map(str, line)],
+                    env={**environ, "ANYCOMM_TEST_FOLDER": name},
+                    cwd=name,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                )
+                for line in lines
+            ]
+        yield Job(Path(name), processes)
+
+
+def start(launchers, function, *args, env=None):
+    """Each launcher is the words before a Python script's name."""
+    call = [__file__, inspect.getfile(function), function.__name__, json.dumps(args)]
+    return commands([[*launcher, *call] for launcher in launchers], env)
+
+
+def values(launchers, function, *args, env=None):
+    with start(launchers, function, *args, env=env) as job:
+        return job.values()
+
+
+def python(**variables):
+    return ["env", *(f"{name}={value}" for name, value in variables.items()), sys.executable]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+def attempt(function, *args, **options):
+    """The kind, ranks and text of the error that a call raises; None if it raises none."""
+    import anycomm
+
+    try:
+        function(*args, **options)
+    except anycomm.CommError as error:
+        return type(error).__name__, list(error.ranks), str(error)
+    return None
+
+
+def _be_a_rank(file, name, args):
+    import os
+
+    from anycomm._job.launch import detect
+
+    rank = detect().rank
+    value = runpy.run_path(file)[name](*json.loads(args))
+    Path(os.environ["ANYCOMM_TEST_FOLDER"], f"{rank}.value").write_text(json.dumps(value))
+
+
+if __name__ == "__main__":
+    _be_a_rank(*sys.argv[1:])
