@@ -109,4 +109,4 @@ class ProcessGroupBackend(Backend):
             return None
         if not reduces:  # Gloo ends the process on some dtypes
             x, out = (None if buffer is None else buffer.view("uint8") for buffer in (x, out))
-        return calls.for_arrays(op, x, out, OPS[reduction], root)
+        return calls.for_arrays(op, x, out, reduction, root)

@@ -41,7 +41,7 @@ class Calls:
         return calls.get(op)
 
     def for_arrays(
-        self, op: str, x: Buffer | None, out: Buffer | None, reduction: Any, root: int
+        self, op: str, x: Buffer | None, out: Buffer | None, reduction: str, root: int
     ) -> Call:
         if op in ("send", "recv", "sendrecv"):
             call = partial(self._messages(op, _tensor(x), _tensor(out), root))
@@ -73,7 +73,7 @@ class Calls:
         return in_turn if self._gloo else batched
 
     def _collective(
-        self, op: str, x: Buffer | None, out: Buffer | None, reduction: Any, root: int
+        self, op: str, x: Buffer | None, out: Buffer | None, reduction: str, root: int
     ) -> partial[object]:
         group, name, stream = self._group(), self._names[root], dist.stream
         if op == "barrier":
@@ -90,14 +90,15 @@ class Calls:
         elif op == "scatter":
             function, *args = stream.scatter, result, rows(x, result), name
         else:
+            how = getattr(dist.ReduceOp, reduction.upper())
             function, *args = {
                 "all_gather": (stream.all_gather, result, source),
                 "all_to_all": (stream.alltoall, result, source),
                 "broadcast": (stream.broadcast, source, name),
                 # Paddle only reduces in place.
-                "all_reduce": (stream.all_reduce, source, reduction),
-                "reduce": (stream.reduce, source, name, reduction),
-                "reduce_scatter": (stream.reduce_scatter, result, source, reduction),
+                "all_reduce": (stream.all_reduce, source, how),
+                "reduce": (stream.reduce, source, name, how),
+                "reduce_scatter": (stream.reduce_scatter, result, source, how),
             }[op]
         return partial(function, *args, group=group, sync_op=True, use_calc_stream=not self._gloo)
 
