@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,17 @@ def _transposed(array: Any) -> Any:
     return array.permute(axes) if hasattr(array, "permute") else array.transpose(axes)
 
 
+@cache
+def has_views(framework: str, device: Device, dtype: np.dtype[Any]) -> bool:
+    """A plugin's arrays may have none, and Paddle can't slice its wide unsigned dtypes."""
+    array = _arrays.from_numpy(np.zeros(4, dtype), framework, device)
+    try:
+        array[1:3].reshape((2, 1))
+    except Exception:
+        return False
+    return True
+
+
 def blank(shape: Shape, dtype: np.dtype[Any]) -> Array:
     """What a destination holds before the call."""
     return np.full(math.prod(shape) * dtype.itemsize, FILL, np.uint8).view(dtype).reshape(shape)
@@ -60,8 +72,7 @@ class Guarded:
         self._mirror = blank((length + 2 * guard,), content.dtype)
         self._view(self._mirror)[...] = content
         self._base = _arrays.from_numpy(self._mirror, framework, device)
-        if not (hasattr(self._base, "reshape") and hasattr(self._base, "__getitem__")):
-            # A framework without views gets no guards.
+        if not has_views(framework, device, content.dtype):  # then it can have no guards
             self._view, self._start, self._mirror = (lambda base: base), 0, content.copy()
             self._base = _arrays.from_numpy(content, framework, device)
         self.array: Any = self._view(self._base)

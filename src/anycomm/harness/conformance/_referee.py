@@ -207,7 +207,14 @@ def _faults(replies: Sequence[Message], *, echoes: bool = True) -> str:
     found += [(rank, reply["raised"]) for rank, reply in raised if not reply["echo"]]
     if echoes and not found:
         found = [(rank, reply["raised"]) for rank, reply in raised]
-    lines = [f"rank {rank}: {text}" for rank, text in found[:3]]
-    if others := sorted({rank for rank, _ in found[3:]}):
-        lines.append(f"and on ranks {', '.join(map(str, others))}")
+    alike: dict[str, list[str]] = {}
+    for rank, text in found:
+        alike.setdefault(text, []).append(str(rank))
+    lines = [f"{_ranks(ranks)}: {text}" for text, ranks in list(alike.items())[:3]]
+    if others := [rank for ranks in list(alike.values())[3:] for rank in ranks]:
+        lines.append(f"and on {_ranks(others)}")
     return "\n".join(lines)
+
+
+def _ranks(ranks: Sequence[str]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}"

@@ -12,7 +12,7 @@ from anycomm import _arrays, _introspect
 from anycomm._device import Device
 from anycomm._dtypes import DTYPES, numpy_dtype
 from anycomm.harness.conformance import _data
-from anycomm.harness.conformance._guarded import Guarded, blank
+from anycomm.harness.conformance._guarded import Guarded, blank, has_views
 from anycomm.harness.conformance._link import Link
 from anycomm.harness.operations import Array, Shape
 
@@ -93,9 +93,15 @@ class Trial:
     def dtypes(self) -> tuple[str, ...]:
         return dtypes_of(self.framework, self.comm.device)
 
+    def has_views(self, dtype: str = "float32") -> bool:
+        return has_views(self.framework, self.comm.device, numpy_dtype(dtype))
+
     def skip_if(self, condition: object, reason: str) -> None:
         if condition:
             raise SkipError(reason)
+
+    def needs_views(self) -> None:
+        self.skip_if(not self.has_views(), f"{self.framework} has no views")
 
     def using(self, framework: str) -> "Trial":
         if reason := self.load(framework):

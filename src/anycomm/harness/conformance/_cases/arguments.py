@@ -108,6 +108,7 @@ def out(t: Trial) -> None:
 @rule("argument.overlap")
 def overlap(t: Trial) -> None:
     """Any overlap of `x` and `out` beyond the allowed ones raises `ValueError`."""
+    t.needs_views()
     comm, flat, rows = t.comm, t.array((4 * t.size + 4,)), t.array((t.size, 4))
     calls: dict[str, Callable[[], object]] = {
         "all_reduce(a[:4], out=a[1:5])": lambda: comm.all_reduce(flat[:4], out=flat[1:5]),

@@ -69,6 +69,7 @@ def buffer_protocol(t: Trial) -> None:
 def layouts(t: Trial, layout: str) -> None:
     """A view with steps, a slice of columns, a transposed view and a reversed one are read and
     written in index order, and the memory between their elements is left alone."""
+    t.needs_views()
     if layout == "reversed":
         with_negative_strides(t)
     run_all(t, layouts=(layout, "contiguous"), out="none")
@@ -82,6 +83,7 @@ def layouts(t: Trial, layout: str) -> None:
 @rule("strided.mixed", ranks=2)
 def mixed_layouts(t: Trial) -> None:
     """Ranks may pass different layouts to one call."""
+    t.needs_views()
     options = ("contiguous", "transposed", "stepped")
     for shift in (0, 1):
         layout = options[(t.rank + shift) % 3]
@@ -120,6 +122,7 @@ def concatenated(t: Trial, name: str) -> None:
 def alias(t: Trial, name: str) -> None:
     """`out` may be `x` in a reduction, the `x` of `all_gather` may be `out[rank]`, and the `out` of
     `reduce_scatter` may be `x[rank]`: on all ranks or on some."""
+    t.needs_views()
     for nbytes in (12, 70 * KIB, MIB + 8):
         block = block_of(t, name, nbytes, "int32")
         Call(t, name, block, "int32", root=t.last, out="alias").run()

@@ -89,7 +89,7 @@ def mixed(t: Trial) -> None:
 def strided(t: Trial, framework: str) -> None:
     """The framework's own views are read and written by their values, a lazy conjugate too."""
     t = t.using(framework)
-    t.skip_if(not hasattr(t.array(), "reshape"), f"{framework} has no views")
+    t.needs_views()
     for layout in ("stepped", "transposed"):
         for name in ("all_gather", "all_reduce", "broadcast", "sendrecv"):
             Call(t, name, layouts=(layout, layout), out="none" if "all" in name else "given").run()

@@ -17,7 +17,8 @@ def _collective(t: Trial, rng: random.Random, own: random.Random) -> Call:
     block = block_of(t, name, int(2 ** rng.uniform(0, 18)), dtype)
     reduction, root = rng.choice(reductions_of(dtype)), rng.randrange(t.size)
     # What ranks needn't agree on is drawn by each for itself.
-    layout = "stepped" if t.on_host and own.random() < 0.2 else "contiguous"
+    strided = t.on_host and t.has_views(dtype) and own.random() < 0.2
+    layout = "stepped" if strided else "contiguous"
     out = own.choice(("given", "none"))
     return Call(t, name, block, dtype, reduction, root=root, out=out, layouts=(layout, layout))
 
