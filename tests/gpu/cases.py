@@ -3,12 +3,14 @@
 import contextlib
 import os
 import runpy
+import time
 import traceback
 from functools import cache
 
 import numpy as np
 import pytest
 
+import anycomm
 import ranks
 import standin
 
@@ -24,35 +26,37 @@ class Cases:
         self.functions[function.__name__] = function
         return function
 
-    def tests(self, file, name="case"):
-        """The test to put in the module `file`, whose global `name` is this object."""
+    def tests(self, file):
+        """The test to put in the module `file`, where this object is named `case`."""
 
         @cache
-        def outcomes():
-            return ranks.run(run_all, self.n, file, name, env=standin.env(**self.options))
+        def job():
+            env = standin.env(**self.options)
+            try:
+                return ranks.values(run_all, self.n, file, env=env, deadline=300)
+            except AssertionError as error:  # or each test would run the job again
+                return [dict.fromkeys(self.functions, str(error))]
 
         @pytest.mark.parametrize("case", list(self.functions))
         def test(case):
-            for outcome in outcomes():
-                assert outcome.returned and outcome.status == 0, outcome.output
-                assert outcome.value[case] is None, outcome.value[case] + outcome.output
+            problems = [found[case] for found in job()]
+            assert not any(problems), "\n".join(map(str, problems))
 
         return test
 
 
-def run_all(file, name):
-    cases = runpy.run_path(file)[name]
+def run_all(file):
+    cases = runpy.run_path(file)["case"]
     problems = {}
     with cases.setup() as given:
         for title, function in cases.functions.items():
-            os.write(1, f"running {title}\n".encode())
+            os.write(1, f"[{title}] ".encode())
             try:
                 function(given)
-                assert not standin.take_faults()
+                assert not (faults := standin.take_faults()), faults
                 problems[title] = None
             except BaseException:  # pytest.raises fails with one that is not an Exception
-                problems[title] = traceback.format_exc()
-                standin.take_faults()
+                problems[title] = "\n".join([traceback.format_exc(), *standin.take_faults()])
     return problems
 
 
@@ -76,3 +80,27 @@ def faulted(text):
     """Asserts that the stand-in has found that fault."""
     faults = standin.take_faults()
     assert any(text in fault for fault in faults), faults
+
+
+@contextlib.contextmanager
+def connected(**options):
+    """A communicator of two that has made its first calls, which block the host in NCCL."""
+    with anycomm.init("cupy-nccl", **{"timeout": 30, **options}) as comm:
+        swap(comm, device([0]))
+        comm.all_reduce(device([0])).get()
+        yield comm
+
+
+def swap(comm, x, **options):
+    return comm.exchange([(x, 1 - comm.rank)], [(device([-1] * x.size), 1 - comm.rank)], **options)
+
+
+def values(array):
+    return None if array is None else array.get().tolist()
+
+
+def eventually(condition):
+    limit = time.monotonic() + 10
+    while not condition():
+        assert time.monotonic() < limit
+        time.sleep(0.005)

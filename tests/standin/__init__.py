@@ -3,6 +3,7 @@
 ranks.values(body, 2, env=standin.env())
 """
 
+import contextlib
 import ctypes
 import fcntl
 import hashlib
@@ -85,6 +86,16 @@ def take_faults():
     """The races and bad addresses found so far. The device then works again."""
     library().standin_take_faults.restype = ctypes.c_char_p
     return library().standin_take_faults().decode().splitlines()
+
+
+@contextlib.contextmanager
+def slow_device():
+    """Background threads see no work complete, where they would after 20 ms."""
+    before = library().standin_set_lag(10**9)
+    try:
+        yield
+    finally:
+        library().standin_set_lag(before)
 
 
 def fail(call, status, after=0):

@@ -51,6 +51,7 @@ struct State {
   std::map<std::string, std::pair<int, int>> injections;
   std::string faults;
   int status = OK;
+  int lag_ms = 20;
 };
 State& state = *new State;  // never destroyed: the network's thread outlives main
 
@@ -123,6 +124,10 @@ OpPtr marker(Stream* stream) {
 }
 
 int wait(Lock& lock, OpPtr op, bool blocking) {
+  // A background thread that saw work complete at once would hide the main thread's mistakes.
+  if (op && !blocking && gettid() != state.pid && !covers(state.host, op->stream, op->id) &&
+      std::chrono::steady_clock::now() < op->made + std::chrono::milliseconds(state.lag_ms))
+    return NOT_READY;
   if (int status = injected("query")) state.status = status;
   if (op && !op->done) {
     want(op);
@@ -517,6 +522,11 @@ const char* standin_take_faults() {
   thread_local std::string copy;
   state.status = OK;
   return (copy = std::exchange(state.faults, {})).c_str();
+}
+
+int standin_set_lag(int milliseconds) {
+  Lock lock = enter();
+  return std::exchange(state.lag_ms, milliseconds);
 }
 
 void standin_inject(const char* call, int status, int after) {

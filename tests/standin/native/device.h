@@ -1,6 +1,7 @@
 // A simulated GPU on host memory. Work runs as late as it can: only once a host, in this process
 // or a peer's, waits for something that depends on it.
 #pragma once
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -47,6 +48,7 @@ struct Op {
   std::shared_ptr<bool> aborted;  // set for NCCL's kernels
   Stream* stream = nullptr;
   uint64_t id = 0;
+  std::chrono::steady_clock::time_point made = std::chrono::steady_clock::now();
   Clock clock;
   bool wanted = false, done = false;
 };
