@@ -117,7 +117,8 @@ class Bench:
         self, backend: str, peer: str, points: list[tuple[str, int]], **more: Any
     ) -> list[Race]:
         slow = "gloo" in backend or more.get("ranks", 2) > 2  # and noisy
-        job = {"peer": peer, "array": "numpy", "batch": 4 if "gloo" in backend else 32}
+        batch = (4 if "gloo" in backend else 32) * min(1, 4 * self.effort)
+        job = {"peer": peer, "array": "numpy", "batch": int(batch)}
         job |= {"seconds": (0.5 if slow else 0.03) * self.effort, "rounds": self.rounds}
         return [Race.of(found) for found in self.run("races", backend, points, **job | more)]
 

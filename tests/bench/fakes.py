@@ -52,12 +52,6 @@ class Lagging(Plain):
         return Then(super().post(sends, recvs, stream), time.monotonic() + DELAY)
 
 
-class Enqueuing(Lagging):
-    """Likewise, and as on NCCL even a blocking call doesn't wait."""
-
-    stream_ordered = True
-
-
 class Corrupting(Plain):
     """On the last rank, damages the end of each message of 2 KiB or more."""
 
@@ -85,5 +79,5 @@ class Failing(Plain):
 
 
 def install():
-    for kind in (Plain, Lagging, Enqueuing, Corrupting, SlowLink, Failing):
+    for kind in (Plain, Lagging, Corrupting, SlowLink, Failing):
         register(BackendInfo(kind.__name__.lower(), 1, lambda kind=kind: kind, one_host=True))

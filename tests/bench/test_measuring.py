@@ -148,12 +148,12 @@ def test_samples_are_the_slowest_ranks_and_count_their_messages(four):
 
 def late_finish(patch):
     options = {"op": "all_gather", "sizes": 64, "mode": "blocking,async", "window": 1}
-    return bench("lagging,enqueuing", iters=5, **options).results
+    return bench("lagging", iters=5, **options).results
 
 
 def test_a_backend_that_finishes_10_ms_after_returning_is_timed_until_then(two):
     assert_sound(two["late_finish"])
-    assert len(two["late_finish"]) == 4
+    assert len(two["late_finish"]) == 2
     for result in two["late_finish"]:
         assert min(result.samples_us) >= 0.999 * fakes.DELAY * 1e6, result
 
@@ -317,6 +317,14 @@ def test_ctrl_c_gives_the_results_so_far(two):
 
 
 def on_the_device():
+    import cupy
+
+    def clock():
+        # The stand-in leaves work undone until something waits for it.
+        assert cupy.cuda.get_current_stream().done, "the clock was read with work enqueued"
+        return time.perf_counter_ns()
+
+    _timing.clock = clock
     options = {"device": "cuda", "sizes": "4K", "window": 2, **ONCE}
     results = bench("cupy-nccl", op="all", in_place="both", baseline=True, **options).results
     results += bench("cupy-nccl", mode="async", pair="all_to_all", **options).results

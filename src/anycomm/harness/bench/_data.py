@@ -3,7 +3,6 @@
 A large buffer repeats a short *tile* along its last axis, so the oracle is cheap at any size.
 """
 
-import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -36,7 +35,9 @@ def _values(dtype: str, reduction: str | None, ranks: int, count: int) -> Array:
     if reduction == "prod":
         doubled = random.random(count) < min(0.5, 2 / ranks)
         return np.asarray(random.choice([-1, 1], count) * (1 + doubled)).astype(kind)
-    top = max(2, int(min(1 / epsilon(dtype), 2**30)) // (ranks if reduction else 1))
+    top = max(
+        2, int(min(1 / epsilon(dtype), 2**30)) // (ranks if reduction in ("sum", "avg") else 1)
+    )
     real, imaginary = random.integers(1, top, (2, count), endpoint=True)
     return np.asarray(real + 1j * imaginary if "complex" in dtype else real).astype(kind)
 
@@ -127,11 +128,3 @@ class Arrays(NamedTuple):
         if host.shape != shape or host.dtype != tile.dtype:
             return int(np.prod(shape))
         return differences(host, tile, relative)
-
-    def settle(self, seconds: float) -> None:
-        """Wait until the device has done all that the current stream was given."""
-        event = _arrays.adapter_named(self.framework).record(self.device)
-        limit = time.monotonic() + seconds
-        while not event.done():
-            if time.monotonic() > limit:
-                raise TimeoutError(f"{self.device} did not finish its work in {seconds:g} s")

@@ -26,9 +26,9 @@ class _Survey:
     def __init__(self, session: Session, point: Point, contender: Contender, stock: Stock) -> None:
         self._session, self._comm = session, contender.channels.world
         self._link = cast(Link, stock.tasks[0])
-        self._finish = contender.finish([self._comm], session.settings.timeout)
+        self._finish = contender.finish([self._comm])
         self._greeting, self._reply = (contender.arrays.empty((1,), "uint8") for _ in range(2))
-        self._origin = session.control.broadcast_object(_timing.clock())
+        self._origin: int = session.control.broadcast_object(_timing.clock())
         self._pairs = list(itertools.permutations(range(self._comm.size), 2))
         self._result = blank(session, point, contender)
         self._times: list[Array] = []
@@ -66,12 +66,16 @@ class _Survey:
         return stamps, np.array(ready)
 
     def validate(self) -> None:
-        control, link, counts = self._session.control, self._link, []
+        control, link, counts = self._session.control, self._link, [0]
+
+        def count() -> None:
+            counts.append(link.wrong(()))
+
         for source, destination in self._pairs:
             receives, link.peer = control.rank == destination, source
             together(control, link.reset if receives else _timing.nothing)
             self._cross(source, destination, np.zeros((3, control.size)))
-            together(control, lambda mine=receives: mine and counts.append(link.wrong(())))
+            together(control, count if receives else _timing.nothing)
         self._result.wrong = int(control.all_reduce(np.array([sum(counts)]))[0])
 
     def take_round(self, passes: int) -> None:

@@ -1,6 +1,5 @@
 """A collective whose data travels as float16, or as int8 on a scale that all ranks share."""
 
-import operator
 from dataclasses import replace
 from typing import Any
 
@@ -50,7 +49,8 @@ class Quantised(Collective):
         self.out[...] = self._wire.out
         if self._scaled:
             share = self._terms if self.spec.work.reduction == "avg" else 1
-            self._result = operator.imul(self.out, self._step / share)  # Paddle makes a new array
+            self._result = self.out
+            self._result *= self._step / share  # Paddle makes a new array
 
     def calls(self, comm: Any) -> list[Call]:
         return [Call(self._quantise, (comm,)), *self._wire.calls(comm), Call(self._dequantise)]

@@ -81,9 +81,7 @@ class Series:
     def __init__(self, session: Session, point: Point, contender: Contender, stock: Stock) -> None:
         self._control, self._point, self._contender = session.control, point, contender
         self._stock, self._comms = stock, contender.channels.of(point.row)
-        self._finish = contender.finish(
-            [*self._comms, contender.channels.pair], session.settings.timeout
-        )
+        self._finish = contender.finish([*self._comms, contender.channels.pair])
         self.result = blank(session, point, contender)
         self._wrong: dict[str, int] = {}
         self._window = (point.work.window or 1) if point.work.mode == "async" else 1
@@ -144,6 +142,7 @@ class Series:
 
     def note_path(self) -> None:
         """Make a call on each communicator, which connects it, and record the path it took."""
+        self._finish()  # a side stream doesn't wait for the buffers to be filled
         for _ in self._comms:
             self._checked["main"]()
         known = self._control.rank == 0 and self._point.work.op != "pipeline"  # a stage has its own

@@ -15,6 +15,7 @@ from anycomm.harness.bench._environment import Place
 from anycomm.harness.bench._settings import Settings
 from anycomm.harness.bench._task import Workload
 from anycomm.harness.bench._timing import Action, Call, fused, nothing
+from anycomm.harness.bench._together import settled
 from anycomm.harness.bench.catalog import CATALOG, Row
 from anycomm.plugin._registry import registry
 
@@ -67,14 +68,12 @@ class Contender(NamedTuple):
     side_stream: int | None
     """For work that is to overlap with the current stream's."""
 
-    def finish(self, comms: Sequence[Any], timeout: float) -> Action:
+    def finish(self, comms: Sequence[Any]) -> Action:
         """Waits for what calls on these communicators have only enqueued."""
-        on_device = self.arrays.device != CPU
-        if not on_device and not _introspect.stream_ordered(self.channels.world):
+        if self.arrays.device == CPU:
             return nothing
-        waits = [Call(_introspect.synchronize, (comm,)) for comm in comms if comm is not None]
-        # The library's own calls and the compute are on the stream, unknown to a communicator.
-        return fused(*waits, *[Call(self.arrays.settle, (timeout,))] * on_device)
+        waits = (Call(_introspect.synchronize, (comm,)) for comm in comms if comm is not None)
+        return settled(self.arrays, fused(*waits))
 
 
 @dataclass
@@ -207,11 +206,12 @@ def _session(
     except ValueError as error:
         raise SetupError(str(error)) from None
     seen: Counter[str] = Counter()
+    frameworks: list[str | None] = [*(settings.frameworks() or ())] or [None]
     for world in worlds:
         seen[world.backend] += 1
         name = world.backend + (f"#{seen[world.backend]}" if seen[world.backend] > 1 else "")
         channels = Channels(world, settings, stack)
-        for framework in settings.frameworks() or [None]:
+        for framework in frameworks:
             arrays, stream = _agreed_arrays(control, world, framework), None
             if arrays.device != CPU and (settings.pair or settings.compute):
                 stream = _arrays.adapter_named(arrays.framework).new_stream(arrays.device)

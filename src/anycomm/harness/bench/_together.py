@@ -1,12 +1,15 @@
 """Small pieces that compose calls into something to time."""
 
 import itertools
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from anycomm import _arrays
 from anycomm.harness.bench._data import Arrays, tiles
 from anycomm.harness.bench._timing import Action, Call, fused, nothing
+
+_SPIN_SECONDS = 0.5
 
 
 def rotating(actions: Sequence[Action]) -> Action:
@@ -58,6 +61,22 @@ def finished(action: Action, finish: Action) -> Action:
         return returned
 
     return whole
+
+
+def settled(arrays: Arrays, synchronize: Action) -> Action:
+    """Wait until the device has done all that the current stream was given.
+
+    Spinning on an event adds least to the time. `synchronize` has the deadline and sees failures.
+    """
+    record, device = _arrays.adapter_named(arrays.framework).record, arrays.device
+
+    def settle() -> None:
+        done, limit = record(device).done, time.monotonic() + _SPIN_SECONDS
+        while not done():
+            if time.monotonic() > limit:
+                synchronize()
+
+    return settle
 
 
 def gemm(arrays: Arrays, side: int, count: int) -> Action:
