@@ -29,19 +29,19 @@ def register() -> None:
     dist.Backend.register_backend("anycomm", create, devices=["cpu"])
 
 
-def _arrays() -> ArrayAdapter:
+def _load_arrays() -> ArrayAdapter:
     from anycomm_torch._arrays import TorchArrays
 
     return TorchArrays()
 
 
-def _gloo() -> type[Backend]:
+def _load_gloo() -> type[Backend]:
     from anycomm_torch._gloo import Gloo
 
     return Gloo
 
 
-def _nccl() -> type[Backend]:
+def _load_nccl() -> type[Backend]:
     from anycomm_torch._nccl import Nccl
 
     return Nccl
@@ -49,14 +49,18 @@ def _nccl() -> type[Backend]:
 
 @hookimpl
 def anycomm_arrays() -> list[ArrayInfo]:
-    return [ArrayInfo("torch", 1, _arrays, ("torch.Tensor",), ("cpu", "cuda"))]
+    return [ArrayInfo("torch", 1, _load_arrays, ("torch.Tensor",), ("cpu", "cuda"))]
 
 
 @hookimpl
 def anycomm_backends() -> list[BackendInfo]:
     return [
-        BackendInfo("torch-gloo", 1, _gloo, ("cpu",), gloo_unavailable, distributions=("torch",)),
-        BackendInfo("torch-nccl", 1, _nccl, ("cuda",), nccl_unavailable, distributions=("torch",)),
+        BackendInfo(
+            "torch-gloo", 1, _load_gloo, ("cpu",), gloo_unavailable, distributions=("torch",)
+        ),
+        BackendInfo(
+            "torch-nccl", 1, _load_nccl, ("cuda",), nccl_unavailable, distributions=("torch",)
+        ),
     ]
 
 

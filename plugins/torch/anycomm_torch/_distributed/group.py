@@ -76,7 +76,8 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
     """The methods' names and arguments are torch's, and its C++ calls them too."""
 
     def __init__(self, store: Any, communicator: anycomm.Communicator) -> None:
-        super().__init__(store, communicator.rank, communicator.size)
+        super().__init__(communicator.rank, communicator.size)
+        self._store = store
         self.communicator = communicator
         self._rank, self._size = communicator.rank, communicator.size
         self._local = communicator.backend == "shm"
@@ -98,6 +99,9 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    def get_group_store(self) -> Any:
+        return self._store
 
     def shutdown(self) -> None:
         try:
