@@ -3,13 +3,13 @@
 import os
 from glob import glob
 
-import numpy
-from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 NATIVE = "src/anycomm/_native"
 SHM = "plugins/shm/anycomm_shm"
 FLAGS = ["-O3", "-std=gnu11", "-g0"]
+DIRECTIVES = {"language_level": 3, "binding": False, "embedsignature": True}
 
 
 def extension(name, *sources):
@@ -17,11 +17,28 @@ def extension(name, *sources):
     return Extension(
         name,
         list(sources),
-        include_dirs=[folder, "include", numpy.get_include()],
+        include_dirs=[folder, "include"],
         depends=[*glob(f"{folder}/*.h"), *glob("include/*.h")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("_GNU_SOURCE", "1")],
         extra_compile_args=FLAGS,
     )
+
+
+class Compile(build_ext):
+    """Runs Cython only when compiling, so that metadata and the sdist don't wait for it."""
+
+    def run(self):
+        # The Makefile's environments share one build in the checkout.
+        if self.editable_mode and os.environ.get("ANYCOMM_SKIP_COMPILE"):
+            return
+        import numpy
+        from Cython.Build import cythonize
+
+        for module in self.extensions:
+            module.include_dirs.append(numpy.get_include())
+            (translated,) = cythonize(module, include_path=["src"], compiler_directives=DIRECTIVES)
+            module.sources = translated.sources
+        super().run()
 
 
 EXTENSIONS = [
@@ -39,10 +56,7 @@ EXTENSIONS = [
 ]
 
 setup(
-    ext_modules=cythonize(
-        EXTENSIONS,
-        include_path=["src"],
-        compiler_directives={"language_level": 3, "binding": False, "embedsignature": True},
-    ),
+    ext_modules=EXTENSIONS,
+    cmdclass={"build_ext": Compile},
     options={"build_ext": {"parallel": os.cpu_count()}},
 )
