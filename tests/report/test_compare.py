@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from anycomm.harness.report import compare, write_report
+from anycomm.harness.results import Baseline
 from report.samples import ALL_REDUCE, OSU_BW, bench_file, check_file, result, saved
 
 
@@ -47,6 +48,11 @@ def test_wrong_data_fails_however_fast(tmp_path):
     found = compared(tmp_path, [result()], [result(time=1, wrong=2)])
     assert (found.passed, found.changes) == (False, [])
     assert found.wrong == ["new: shm all_gather gave wrong data in 1 measurement"]
+
+
+def test_wrong_data_from_the_bare_library_fails_too(tmp_path):
+    found = compared(tmp_path, [result()], [result(baseline=Baseline(time_us=9, wrong=1))])
+    assert not found.passed and "bare library" in found.wrong[0]
 
 
 def test_wrong_data_sets_no_standard(tmp_path):

@@ -142,7 +142,7 @@ def test_the_conformance_matrix(page):
     rows = [[words(cell) for cell in row] for row in by_id(page, "conformance").iter("tr")]
     assert rows[:3] == [
         ["cases", "shm", "mpi"],
-        ["dtype", "\N{CHECK MARK} 2", "\N{BALLOT X} 1 failed"],
+        ["dtype", "\N{CHECK MARK} 2 passed", "\N{BALLOT X} 1 failed"],
         ["layout", "not run", "1 skipped"],
     ]
 
@@ -165,7 +165,8 @@ def test_the_charts_hold_the_files_figures_in_a_form_that_plotly_accepts(files):
     assert [(t.x, t.y) for t in time.data if t.name == "mpi"] == [((8, 64, 512), (4, 10, 30))]
     assert [t.y[0] for t in bandwidth.data if t.name == "mpi"] == [pytest.approx(0.0015)]
     assert [t.y for t in overhead.data] == [(1.3,) * 3 + (1.2,) * 3, (1.25,) * 3]
-    assert plotly.graph_objects.Figure(_figures.latency(barrier, styles)).data[1].y == (5,)
+    dot = plotly.graph_objects.Figure(_figures.latency(barrier, styles)).data[0]
+    assert (dot.x, dot.y, dot.error_y.array) == (("shm",), (1,), pytest.approx((0.007,)))
 
 
 def test_pairs_computing_and_quantisation_reach_the_tables(tmp_path):

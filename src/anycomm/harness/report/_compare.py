@@ -97,17 +97,18 @@ def _measurements(path: StrPath, op: str | None, ranks: int | None) -> Findings:
 def _partners(olds: list[Curve], news: list[Curve]) -> dict[int, int]:
     """The index of each old curve's new one. Repeated runs pair up in order."""
     partners: dict[int, int] = {}
-    for i, old in enumerate(olds):
-        equal = (j for j, new in enumerate(news) if new.key == old.key)
-        if (j := next((j for j in equal if j not in partners.values()), None)) is not None:
-            partners[i] = j
-    for i, old in enumerate(olds):
-        if i in partners:
-            continue
-        alike = [j for j, new in enumerate(news) if j not in partners.values() and _alike(old, new)]
-        # With two different candidates, either choice would be a guess.
-        if len({news[j].key for j in alike}) == 1:
-            partners[i] = alike[0]
+    free = dict(enumerate(news))
+    for exactly in (True, False):
+        for i, old in enumerate(olds):
+            if i in partners:
+                continue
+            fits = [
+                j for j in free if (news[j].key == old.key if exactly else _alike(old, news[j]))
+            ]
+            # With two different candidates, either choice would be a guess.
+            if len({news[j].key for j in fits}) == 1:
+                partners[i] = fits[0]
+                del free[fits[0]]
     return partners
 
 

@@ -36,6 +36,13 @@ class _Point(NamedTuple):
     note: str
     wrong: bool = False
 
+    @property
+    def ends(self) -> Interval:
+        """The band, if it can be drawn."""
+        if self.band and 0 < self.band[0] <= self.band[1] < math.inf:
+            return self.band
+        return self.value, self.value
+
 
 def interval(result: Result) -> Interval | None:
     return result.ci_us or median_interval(result.observations)
@@ -51,9 +58,6 @@ def against_baseline(result: Result) -> Ratio | None:
 
 
 def latency(contest: Contest, styles: dict[str, Style]) -> Figure:
-    if contest.sizes == [0]:
-        return _bars(contest, styles)
-
     def point(result: Result) -> _Point:
         time = result.time_us or 0.0
         tail = f", p99 {_words.duration(result.p99_us)}" if result.p99_us else ""
@@ -143,25 +147,37 @@ def _curves(
     contest: Contest, styles: dict[str, Style], point: Callable[[Result], _Point | None], what: str
 ) -> Figure:
     bands, lines = [], []
-    # A log axis has no zero, so a call without data stands alone, at 1.
-    sizes = [size for size in contest.sizes if size] or [0]
+    sizes = [size for size in contest.sizes if size] or [0]  # a log axis has no zero
     for curve in contest.curves:
         points = [
             found._replace(wrong=bool(result.wrong))
             for size, result in curve.points.items()
             if size >= sizes[0] and (found := point(result))
         ]
-        if points:
+        if not points:
+            continue
+        line = _line(curve, points, styles[curve.label])
+        if len(sizes) == 1:
+            line |= _dot(line["name"], points[0], styles[curve.label])
+        else:
             bands += _band(curve, points, styles[curve.label])
-            lines.append(_line(curve, points, styles[curve.label]))
-    layout = _layout("size", what)
-    ticks = size_ticks(sizes[0], sizes[-1], 7) if sizes != [0] else [0]
-    layout["xaxis"] |= {
-        "type": "log",
-        "tickvals": [max(tick, 1) for tick in ticks],
-        "ticktext": [_words.size(tick) for tick in ticks],
-    }
+        lines.append(line)
+    if len(sizes) == 1:
+        layout = _layout(_words.size(sizes[0]) if sizes[0] else "", what)
+        layout["showlegend"] = False
+        layout["xaxis"] |= {"type": "category", "range": [-0.5, len(lines) - 0.5]}
+    else:
+        layout, ticks = _layout("size", what), size_ticks(sizes[0], sizes[-1], 7)
+        labels = [_words.size(tick) for tick in ticks]
+        layout["xaxis"] |= {"type": "log", "tickvals": ticks, "ticktext": labels}
     return {"data": bands + lines, "layout": layout}
+
+
+def _dot(name: str, point: _Point, style: Style) -> dict[str, Any]:
+    """With one size there is no curve, so the contenders stand side by side."""
+    low, high = point.ends
+    whiskers = {"array": [high - point.value], "arrayminus": [point.value - low]}
+    return {"x": [name], "error_y": whiskers | {"color": style.colour, "visible": low < high}}
 
 
 def _line(curve: Curve, points: list[_Point], style: Style) -> dict[str, Any]:
@@ -171,11 +187,11 @@ def _line(curve: Curve, points: list[_Point], style: Style) -> dict[str, Any]:
         "mode": "lines+markers",
         "name": name,
         "legendgroup": name,
-        "x": [max(point.size, 1) for point in points],
+        "x": [point.size for point in points],
         "y": [point.value for point in points],
         "line": {"color": style.colour, "width": 2},
         "marker": {
-            "size": [12 if point.wrong else 6 for point in points],
+            "size": [12 if point.wrong or len(points) == 1 else 6 for point in points],
             "symbol": ["x" if point.wrong else style.symbol for point in points],
             "color": [_ALARM if point.wrong else style.colour for point in points],
             "opacity": 1,
@@ -192,14 +208,8 @@ def _line(curve: Curve, points: list[_Point], style: Style) -> dict[str, Any]:
 def _band(curve: Curve, points: list[_Point], style: Style) -> list[dict[str, Any]]:
     if not any(point.band for point in points):
         return []
-    sizes = [max(point.size, 1) for point in points]
-    ends = [
-        point.band if point.band and 0 < min(point.band) <= max(point.band) < math.inf else None
-        for point in points
-    ]
-    low, high = (
-        [e[i] if e else p.value for e, p in zip(ends, points, strict=True)] for i in (0, 1)
-    )
+    sizes = [point.size for point in points]
+    low, high = ([point.ends[side] for point in points] for side in (0, 1))
     band = {
         "type": "scatter",
         "mode": "lines",
@@ -216,32 +226,6 @@ def _band(curve: Curve, points: list[_Point], style: Style) -> list[dict[str, An
     return [band]
 
 
-def _bars(contest: Contest, styles: dict[str, Style]) -> Figure:
-    """For an operation that has no size."""
-    data = []
-    for curve in contest.curves:
-        time = curve.points[0].time_us or 0.0
-        low, high = interval(curve.points[0]) or (time, time)
-        name = _text(curve.label)
-        data.append(
-            {
-                "type": "bar",
-                "name": name,
-                "x": [name],
-                "y": [time],
-                "width": 0.5,
-                "marker": {"color": styles[curve.label].colour},
-                "error_y": {"array": [high - time], "arrayminus": [time - low], "color": _INK},
-                "hoverinfo": "text",
-                "hovertext": [f"{name}: {_words.duration(time)}"],
-            }
-        )
-    layout = _layout("", "time of a call")
-    layout["xaxis"] |= {"type": "category", "showgrid": False}
-    figure = {"data": data, "layout": layout | {"showlegend": False}}
-    return _with_log_axis(figure, lambda value: _short(_words.duration(value)))
-
-
 def size_ticks(smallest: int, largest: int, most: int) -> list[int]:
     """Powers of two in the range, evenly spaced, and through 1 KiB and 1 MiB where they can be."""
     first, last = math.ceil(math.log2(smallest)), math.floor(math.log2(largest))
@@ -254,7 +238,12 @@ def size_ticks(smallest: int, largest: int, most: int) -> list[int]:
 def _with_log_axis(
     figure: Figure, label: Callable[[float], str], holding: Sequence[float] = ()
 ) -> Figure:
-    values = [*holding, *(min(max(y, 1e-6), 1e15) for t in figure["data"] for y in t["y"])]
+    values = list(holding)
+    for trace in figure["data"]:
+        values += trace["y"]
+        if whiskers := trace.get("error_y"):
+            values += [values[-1] + whiskers["array"][0], values[-1] - whiskers["arrayminus"][0]]
+    values = [min(max(value, 1e-6), 1e15) for value in values]
     low, high = math.log10(min(values)), math.log10(max(values))
     margin = max(0.06 * (high - low), 0.04)
     low, high = low - margin, high + margin

@@ -14,7 +14,7 @@ from plotly.offline import get_plotlyjs
 from anycomm.harness.report import _figures, _tables, _words
 from anycomm.harness.report._figures import Figure, Style
 from anycomm.harness.report._read import Findings
-from anycomm.harness.report._series import TIE_WITHOUT_SAMPLES, Contest, contests, curves
+from anycomm.harness.report._series import TIE_WITHOUT_SAMPLES, Contest, Curve, contests, curves
 from anycomm.harness.report._winners import Stretch, stretches
 from anycomm.harness.results import Matrix
 
@@ -36,9 +36,10 @@ class _Bar(NamedTuple):
 
 
 def page(found: Findings, title: str | None = None) -> str:
+    measured = curves(found.runs)
     entered = [
         contest
-        for contest in contests(curves(found.runs))
+        for contest in contests(measured)
         if contest.key.op != "matrix" or len(contest.sizes) > 1  # else the heat map says it all
     ]
     labels = dict.fromkeys(curve.label for contest in entered for curve in contest.curves)
@@ -64,13 +65,13 @@ def page(found: Findings, title: str | None = None) -> str:
     ]
     links = [
         {
-            "title": f"{result.key.contender}, {_words.size(result.bytes)}",
-            "run": name,
-            "chart": chart(_figures.pairs(result.matrix)),
-            "faults": _faults(result.matrix),
+            "title": f"{curve.label}, {_words.size(size)}",
+            "run": curve.run,
+            "chart": chart(_figures.pairs(matrix)),
+            "faults": _faults(matrix),
         }
-        for name, result in found.named_results()
-        if result.matrix and result.matrix.time_us
+        for curve in measured
+        for size, matrix in _telling_matrices(curve)
     ]
     scripts = [get_plotlyjs(), _asset("page.js")]
     templates = jinja2.Environment(
@@ -129,6 +130,16 @@ def _skips(found: Findings) -> list[str]:
     return [
         f"{what} was skipped at {', '.join(map(_words.size, sizes))}: {reason}"
         for (what, reason), sizes in skipped.items()
+    ]
+
+
+def _telling_matrices(curve: Curve) -> list[tuple[int, Matrix]]:
+    """The smallest size shows latency and the largest bandwidth; those between, only a fault."""
+    found = [(size, r.matrix) for size, r in curve.points.items() if r.matrix and r.matrix.time_us]
+    return [
+        (size, matrix)
+        for at, (size, matrix) in enumerate(found)
+        if at in (0, len(found) - 1) or _faults(matrix)
     ]
 
 

@@ -60,7 +60,12 @@ class Findings:
         """A sentence for each run whose library gave wrong answers."""
         found = []
         for name, run in self.runs.items():
-            wrong = Counter(f"{r.backend} {r.op or ''}".strip() for r in run.results if r.wrong)
+            wrong = Counter(
+                f"{result.backend}{whose} {result.op or ''}".strip()
+                for result in run.results
+                for whose, timing in (("", result), ("'s bare library in", result.baseline))
+                if timing and timing.wrong
+            )
             found += [
                 f"{name}: {who} gave wrong data in {n} measurement{'s' * (n > 1)}"
                 for who, n in wrong.items()

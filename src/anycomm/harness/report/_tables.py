@@ -120,7 +120,7 @@ def environment(run: Run) -> dict[str, list[tuple[str, str]]]:
     statistics = dict.fromkeys(result.statistic for result in run.results if result.statistic)
     flat = {key: value for key, value in run.environment.items() if not isinstance(value, dict)}
     nested = {key: value for key, value in run.environment.items() if isinstance(value, dict)}
-    sections = {"run": flat | {"a time is the": list(statistics)}} | nested
+    sections = {"run": flat | {"statistic": list(statistics)}} | nested
     sections["options"] = run.settings
     return {name: rows for name, values in sections.items() if (rows := list(_entries(values)))}
 

@@ -91,7 +91,7 @@ def _same_file(output: str, other: str) -> bool:
 
 def _save(path: str, data: bytes) -> None:
     """A failure halfway leaves an earlier file as it was."""
-    if path == STDOUT:
+    if path in (STDOUT, "/dev/stdout"):  # which may be a file that the shell appends to
         sys.stdout.buffer.write(data)
         sys.stdout.flush()
         return
