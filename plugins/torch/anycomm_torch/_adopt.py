@@ -1,6 +1,7 @@
 """Adopts torch's process groups, and the objects that stand for one."""
 
 import sys
+import time
 from typing import Any
 
 import torch
@@ -52,7 +53,10 @@ def _group(group: Any, wanted: Any) -> Adoption:
     def all_gather(data: bytes) -> list[bytes]:
         mine = torch.tensor(list(data), dtype=torch.uint8, device=place)
         parts = [torch.empty_like(mine) for _ in range(group.size())]
-        dist.all_gather(parts, mine, group)
+        work = dist.all_gather(parts, mine, group, async_op=True)
+        while not work.is_completed():  # `wait` ignores Ctrl-C
+            time.sleep(0.001)
+        work.wait()
         return [part.cpu().numpy().tobytes() for part in parts]
 
     if communicator := getattr(group, "communicator", None):  # a group of our own backend

@@ -74,7 +74,8 @@ class CudaEvent:
         self._event.record(torch.cuda.current_stream(device.index))
 
     def done(self) -> bool:
-        return bool(self._event.query())
+        with torch.cuda.device(self._device.index):  # a new thread would make a context on GPU 0
+            return bool(self._event.query())
 
     def order(self, stream: int) -> None:
         self._event.wait(_stream(self._device, stream))

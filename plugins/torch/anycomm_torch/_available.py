@@ -20,9 +20,9 @@ def gloo_unavailable() -> str | None:
 
 
 def nccl_unavailable() -> str | None:
-    folder = _folder()
-    if folder is None or gloo_unavailable():
-        return gloo_unavailable()
+    folder, reason = _folder(), gloo_unavailable()
+    if folder is None or reason:
+        return reason
     if not (folder / "lib" / "libtorch_cuda.so").exists():
         return "this PyTorch is not a CUDA build; install one from https://pytorch.org/get-started"
     return _gpu_missing()

@@ -1,0 +1,221 @@
+"""anycomm as a backend of torch.distributed, with Gloo as the oracle."""
+
+import ast
+import os
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+import anycomm
+import anycomm_torch
+import ranks
+
+SOURCE = ast.parse(Path(__file__).with_name("distributed_cases.py").read_text())
+CASES = [node.name for node in SOURCE.body if isinstance(node, ast.FunctionDef)][2:]
+
+
+def join(file, seconds=120):
+    import torch.distributed as dist
+
+    anycomm_torch.register()
+    where = {"rank": ranks.my_rank(), "world_size": int(os.environ["WORLD_SIZE"])}
+    dist.init_process_group("anycomm", f"file://{file}", timedelta(seconds=seconds), **where)
+    return dist
+
+
+def plain(value):
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def outcome(case, group, async_op):
+    work, results = case(group=group, async_op=async_op)
+    if work is not None:
+        work.wait()
+    return plain(results)
+
+
+def error_of(call):
+    try:
+        call()
+    except Exception as error:
+        return error
+    return None
+
+
+def futures(dist, torch):
+    """The others join only after rank 0 has its future, so that one is made while pending."""
+    x, y, go = torch.ones(2), torch.ones(2), torch.zeros(1)
+    if dist.get_rank():
+        dist.recv(go, 0)
+    work = dist.all_reduce(x, async_op=True)
+    future = work.get_future().then(
+        lambda done: done.value()[0] + dist.all_reduce(y, async_op=True).get_future().wait()[0]
+    )
+    pending = not work.is_completed() and not future.done()
+    if dist.get_rank() == 0:
+        for peer in (1, 2):
+            dist.send(go, peer)
+    return pending, future.wait().tolist(), work.is_completed(), plain(work.result())
+
+
+def subgroups(dist, torch):
+    rank, ends, alone = dist.get_rank(), dist.new_group([0, 2]), dist.new_group([1])
+    x, group = torch.tensor([float(rank)]), alone if rank == 1 else ends
+    dist.broadcast(x, 1 if rank == 1 else 2, group)
+    dist.all_reduce(x, group=group)
+    with anycomm.adopt(group) as comm:
+        adopted = comm.backend, comm.all_gather_object(rank)
+    dist.destroy_process_group(group)
+    return x.item(), adopted
+
+
+def refusals(dist, torch):
+    x, peer = torch.ones(3), (dist.get_rank() + 1) % 3
+    calls = {
+        "wildcard receive": lambda: dist.recv(x),
+        "tags": lambda: dist.isend(x, peer, tag=5),
+        "ReduceOp.BAND": lambda: dist.all_reduce(x.int(), dist.ReduceOp.BAND),
+        "to_dense": lambda: dist.all_reduce(torch.ones(2, 2).to_sparse()),
+        "each of 3 ranks": lambda: dist.all_gather([x], x),
+        "needs 3 elements": lambda: dist.all_gather([torch.ones(2)] * 3, x),
+        "don't divide": lambda: dist.all_to_all_single(torch.ones(4), torch.ones(4)),
+        "split sizes": lambda: dist.all_to_all_single(x, x + 1, [1, 1, 1], [1, 1, 2]),
+        "sent 1 elements": lambda: dist.all_to_all(list(torch.ones(3, 2)), list(x)),
+    }
+    return {cause: str(error_of(call)) for cause, call in calls.items()}
+
+
+def tour(file):
+    import torch
+
+    from plugins.torch import distributed_cases
+
+    dist = join(file)
+    gloo = dist.new_group(backend="gloo")
+    found = {"refusals": refusals(dist, torch)}  # first, as the group must outlive them
+    for name in CASES:
+        case = getattr(distributed_cases, name)
+        ours = [outcome(case, dist.group.WORLD, async_op) for async_op in (False, True)]
+        found[name] = ours, outcome(case, gloo, False)
+    uneven = [torch.zeros(rank) for rank in range(3)]
+    dist.all_gather(uneven, torch.ones(dist.get_rank()))
+    found |= {"uneven": plain(uneven), "futures": futures(dist, torch)}
+    found |= {"subgroups": subgroups(dist, torch), "name": dist.group.WORLD.name()}
+    dist.destroy_process_group()
+    return found
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    file = str(tmp_path_factory.mktemp("distributed") / "store")
+    return ranks.values(tour, 3, file, env={"GLOO_SOCKET_IFNAME": "lo"}, deadline=240)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_call_gives_what_gloo_gives(found, case):
+    for ours, gloo in (rank[case] for rank in found):
+        assert ours == [gloo, gloo]
+
+
+def test_all_gather_of_uneven_tensors(found):
+    assert [rank["uneven"] for rank in found] == [[[], [1], [1, 1]]] * 3
+
+
+def test_a_future_completes_with_nobody_waiting_on_its_work(found):
+    assert found[0]["futures"][0]
+    assert [rank["futures"][1:] for rank in found] == [([6, 6], True, [[3, 3]])] * 3
+
+
+def test_new_group(found):
+    ends, alone = (4, ("shm", [0, 2])), (1, ("shm", [1]))
+    assert [rank["subgroups"] for rank in found] == [ends, alone, ends]
+    assert found[0]["name"] == "anycomm"
+
+
+def test_refusals_name_their_cause(found):
+    for cause, message in found[0]["refusals"].items():
+        assert cause in message
+
+
+def failures(folder):
+    import torch
+
+    rank, found = ranks.my_rank(), {}
+
+    def mismatch():
+        dist.all_reduce(torch.ones(2 + rank))
+
+    def refused_on_one_rank():
+        error_of(
+            lambda: dist.all_gather([torch.ones(1)] * (2 + rank), torch.ones(1)) if rank else 0
+        )
+        dist.all_gather([torch.ones(1), torch.ones(1)], torch.ones(1))
+
+    def in_a_future():
+        time.sleep(0.2 * rank)
+        dist.all_reduce(torch.ones(2 + rank), async_op=True).get_future().wait()
+
+    def in_ddp():
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        dist.barrier() if rank else model(torch.ones(2)).sum().backward()
+
+    def late():
+        while rank and not os.path.exists(f"{folder}/gave up"):
+            time.sleep(0.02)
+        try:
+            dist.barrier(async_op=True).wait(timedelta(seconds=0.3))
+        finally:
+            Path(folder, "gave up").touch()
+
+    for case in (mismatch, refused_on_one_rank, in_a_future, in_ddp, late):
+        dist = join(f"{folder}/{case.__name__}")
+        found[case.__name__] = error_of(case)
+        dist.destroy_process_group()
+    if rank == 0:
+        found["absent"] = error_of(lambda: join(f"{folder}/absent", 0.3))
+    return found
+
+
+@pytest.fixture(scope="module")
+def errors(tmp_path_factory):
+    return ranks.values(failures, 2, str(tmp_path_factory.mktemp("failures")), deadline=240)[0]
+
+
+def test_a_mismatch_names_the_line_in_the_program(errors):
+    assert isinstance(errors["mismatch"], anycomm.MismatchError)
+    assert "test_distributed.py" in str(errors["mismatch"])
+
+
+def test_a_refused_call_is_not_paired_with_the_next(errors):
+    assert isinstance(errors["refused_on_one_rank"], anycomm.RemoteError)
+    assert "each of 2 ranks" in str(errors["refused_on_one_rank"])
+
+
+def test_a_future_carries_the_error(errors):
+    assert "MismatchError" in repr(errors["in_a_future"])
+
+
+def test_the_error_comes_out_of_backward(errors):
+    assert isinstance(errors["in_ddp"], anycomm.MismatchError)
+
+
+@pytest.mark.parametrize("case", ["late", "absent"])
+def test_a_timeout_names_the_rank(errors, case):
+    assert isinstance(errors[case], anycomm.CommTimeoutError)
+    assert errors[case].ranks == (1,)
+
+
+def test_importing_torch_knows_nothing_of_anycomm():
+    program = """
+import sys, torch.distributed as dist
+assert not [name for name in sys.modules if name.startswith("anycomm")]
+import anycomm_torch
+assert "anycomm" not in dist.Backend.backend_list
+"""
+    result = ranks.command([sys.executable, "-c", program])
+    assert result.returncode == 0, result.stderr
