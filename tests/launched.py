@@ -6,7 +6,9 @@ Where `ranks.run` chooses how the ranks start, here that is the thing under test
 import contextlib
 import inspect
 import json
+import os
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -22,7 +24,7 @@ class Job:
         self.folder, self.processes = folder, processes
 
     def output(self):
-        return (self.folder / "log").read_text(errors="replace")
+        return (self.folder / "output").read_text(errors="replace")
 
     def wait(self, deadline=120):
         """Each launcher's exit status."""
@@ -31,6 +33,14 @@ class Job:
             return [process.wait(limit - time.monotonic()) for process in self.processes]
         except subprocess.TimeoutExpired:
             raise AssertionError(f"no end in {deadline} s\n{self.output()}") from None
+
+    def interrupt(self):
+        """Ctrl-C for the first process, once it has printed `waiting`."""
+        limit = time.monotonic() + 90
+        while "waiting" not in self.output() and time.monotonic() < limit:
+            time.sleep(0.02)
+        time.sleep(0.7)
+        self.processes[0].send_signal(signal.SIGINT)
 
     def values(self, deadline=120):
         """What the ranks returned, in rank order. Every launcher must end well."""
@@ -43,7 +53,7 @@ class Job:
 def commands(lines, env=None):
     """Start these command lines together."""
     with tempfile.TemporaryDirectory() as name, ranks.sandbox(env) as environ:
-        with open(f"{name}/log", "w") as log:
+        with open(f"{name}/output", "w") as log:
             processes = [
                 subprocess.Popen(
                     ["env", "--default-signal=INT", *map(str, line)],
@@ -89,9 +99,15 @@ def attempt(function, *args, **options):
     return None
 
 
-def _be_a_rank(file, name, args):
-    import os
+def together(name, count):
+    """A barrier that needs no network, so that a slow rank is not taken for an absent one."""
+    folder = Path(os.environ["ANYCOMM_TEST_FOLDER"])
+    (folder / f"{os.getpid()}.{name}").touch()
+    while len(list(folder.glob(f"*.{name}"))) < count:
+        time.sleep(0.02)
 
+
+def _be_a_rank(file, name, args):
     from anycomm._job.launch import detect
 
     rank = detect().rank

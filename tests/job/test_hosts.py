@@ -65,16 +65,19 @@ def ordeal(*backends):
         comm.close()
     comm = anycomm.init(backends[0], timeout=90)
     comm.barrier()
-    time.sleep(0.5)  # until the barrier's last messages are across
-    if comm.rank == comm.size - 1:
-        subprocess.run(["ip", "link", "set", CABLE, "down"], check=True)
+    set_cable("down", comm)
     began = time.monotonic()
     error = attempt(comm.all_gather, np.zeros(4), timeout=2)
     seen["cut"] = [error, time.monotonic() - began]
-    if comm.rank == comm.size - 1:
-        time.sleep(2)
-        subprocess.run(["ip", "link", "set", CABLE, "up"], check=True)  # for the launcher's sake
+    set_cable("up", comm)  # for the launcher's sake
     return seen
+
+
+def set_cable(state, comm):
+    launched.together(f"before-{state}", comm.size)
+    if comm.rank == 3:
+        subprocess.run(["ip", "link", "set", CABLE, state], check=True)
+    launched.together(f"after-{state}", comm.size)
 
 
 def disagree(comm):
@@ -126,10 +129,7 @@ def test_torchs_default_group_may_hold_the_port(hosts, launcher):
 
 def starts(timeout):
     """shm is refused only once the ranks have met, so it shows that cheaply."""
-    folder = os.environ["ANYCOMM_TEST_FOLDER"]
-    open(f"{folder}/{os.getpid()}.up", "w").close()
-    while sum(name.endswith(".up") for name in os.listdir(folder)) < 2:
-        time.sleep(0.01)
+    launched.together("up", 2)
     return attempt(lambda: anycomm.init("shm", timeout=timeout).close())
 
 
@@ -166,7 +166,7 @@ def test_a_name_that_does_not_resolve(hosts):
 def finds_the_port_taken():
     with socket.create_server(("", PORT)):
         error = starts(2)
-        time.sleep(1)
+        launched.together("done", 2)
     return error
 
 
@@ -175,6 +175,18 @@ def test_a_port_that_is_taken(hosts):
     assert len(seen) == 2
     for _, _, text in seen:
         assert f"{PORT}" in text and "is taken" in text and "MASTER_PORT" in text
+
+
+def only_rank_0_calls_init():
+    if os.environ["OMPI_COMM_WORLD_RANK"] != "0":
+        time.sleep(300)
+    anycomm.init(timeout=1)
+
+
+def test_mpi_init_cannot_hang_in_silence(hosts):
+    with launched.start(mpirun(hosts, 1), only_rank_0_calls_init) as job:
+        assert job.wait(60) != [0]
+        assert "in MPI_Init" in job.output()
 
 
 def test_doctor_finds_a_wrong_interface_and_marks_the_difference(hosts):

@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -121,11 +120,7 @@ def test_one_host_needs_no_free_port():
 
 
 def waits_in_vain(started):
-    """Begins together with the others, so that none is taken for absent on a loaded machine."""
-    folder = Path(os.environ["ANYCOMM_TEST_FOLDER"])
-    (folder / f"{detect().rank}.up").touch()
-    while len(list(folder.glob("*.up"))) < started:
-        time.sleep(0.01)
+    launched.together("up", started)
     return attempt(anycomm.init, "shm", timeout=2)
 
 
@@ -137,18 +132,28 @@ def test_a_rank_that_never_starts_is_named(started, absent):
 
 
 def waits_for_ever():
-    init = anycomm.init
     print("waiting", flush=True)
-    init("shm", timeout=float("inf"))
+    anycomm.init("shm", timeout=float("inf"))
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_ctrl_c_ends_init(rank):
     with launched.start(plain(2, started=[rank]), waits_for_ever) as job:
-        limit = time.monotonic() + 60
-        while "waiting" not in job.output() and time.monotonic() < limit:
-            time.sleep(0.02)
-        time.sleep(0.7)
-        job.processes[0].send_signal(signal.SIGINT)
+        job.interrupt()
         assert job.wait(10) == [-signal.SIGINT]
         assert "KeyboardInterrupt" in job.output()
+
+
+def waits_for_a_store():
+    import torch.distributed  # noqa: F401
+
+    waits_for_ever()
+
+
+def test_ctrl_c_ends_the_wait_for_torchruns_store():
+    agent = {"TORCHELASTIC_RUN_ID": "a", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        lines = plain(2, port=mute.getsockname()[1], started=[1])
+        with launched.start(lines, waits_for_a_store, env=agent) as job:
+            job.interrupt()
+            assert job.wait(20) == [-signal.SIGINT], job.output()
