@@ -123,11 +123,11 @@ def _run(
         task = progress.add_task("", total=len(backends) * len(cases))
         for name in backends:
             progress.update(task, description=name)
-            for result in referee.results(name, cases):
+            for case, result in zip(cases, referee.results(name, cases), strict=True):
                 results.append(result)
                 progress.advance(task)
                 if result.status == "failed":
-                    _render.failure(console, result)
+                    _render.failure(console, result, case.rule.text)
     save(results)
     _render.summary(console, results, referee.settings.ranks)
     return results
@@ -162,18 +162,18 @@ def _skip(option: str) -> tuple[str, str]:
 
 
 def _select(referee: "Referee", keywords: list[str], huge: bool) -> "list[Case]":
-    from anycomm.harness.conformance._catalog import area_of, matching
+    from anycomm.harness.conformance._catalog import matching
 
     everything = referee.cases
-    cases = [case for case in everything if huge or area_of(case.id) != "huge"]
+    cases = referee.applicable(huge=huge)
     for pattern, _ in referee.settings.skips:
         if not matching(pattern, everything):
             raise UsageError(f"--skip {pattern!r} matches no case; `anycomm check --list` has them")
     for keyword in keywords:
         if not matching(keyword, cases):
-            fix = (
-                "add --huge" if matching(keyword, everything) else "`anycomm check --list` has them"
-            )
+            fix = "`anycomm check --list` has them"
+            if others := matching(keyword, everything):
+                fix = "add --huge" if others[0].id.startswith("huge.") else "add --device"
             raise UsageError(f"-k {keyword!r} matches no case; {fix}")
     chosen = {case.id for keyword in keywords for case in matching(keyword, cases)}
     return [case for case in cases if case.id in chosen or not keywords]

@@ -24,6 +24,7 @@ AREAS = (
     "unchecked",
     "split",
     "framework",
+    "device",
     "program",
     "argument",
     "failure",

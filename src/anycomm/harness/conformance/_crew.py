@@ -21,11 +21,14 @@ from anycomm.harness.conformance._link import STARTUP, VARIABLE, Message, read, 
 
 
 class LostError(Exception):
-    """The ranks hung or died, and take no more orders. `replies` are those that had arrived."""
+    """The ranks hung or died, and take no more orders."""
 
-    def __init__(self, message: str, replies: dict[int, Any]) -> None:
+    def __init__(self, message: str, replies: dict[int, Any], place: str) -> None:
         super().__init__(message)
         self.replies = replies
+        """Those that had arrived, by rank."""
+        self.place = place
+        """The last note of the first rank that had not replied."""
 
 
 class _Processes(Protocol):
@@ -156,7 +159,8 @@ class Crew:
         if text := output.replace(b"\0", b"").decode(errors="replace").strip():
             what += f"\nThe ranks printed:\n{text}"
         self.end()
-        return LostError(what, replies)
+        busy = (doing for rank, doing in enumerate(self._doing) if rank not in replies)
+        return LostError(what, replies, next(busy, ""))
 
     def _listen(self, family: socket.AddressFamily, address: Any) -> socket.socket:
         listener = socket.socket(family)
@@ -189,7 +193,7 @@ class Crew:
                 write(connection, {"host": host, "port": port, "key": self._key})
                 return
             rank = first["rank"]
-            self._doing[rank] = "its wait for the other ranks"
+            self._doing[rank] = "starting, and waiting for the other ranks"
             self._events.put((rank, {"hello": connection}))
             while True:
                 message = read(connection)

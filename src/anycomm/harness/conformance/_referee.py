@@ -20,6 +20,7 @@ from anycomm.plugin import BackendInfo
 from anycomm.plugin._registry import registry
 
 DEFAULT_TIMEOUT = 30.0
+_STARTING = ("starting", "init(", "the import of")
 _WORKER = (sys.executable, "-P", "-m", f"{__package__}._worker")
 
 
@@ -40,9 +41,13 @@ class Settings:
     named: bool = True
     """The user asked for these backends, so one that is unavailable is an error."""
 
+    def kinds(self, backends: Sequence[BackendInfo]) -> set[str]:
+        """The kinds of device that the run is on."""
+        return {(self.device or info.memory[0]).partition(":")[0] for info in backends}
+
     def frameworks(self, backends: Sequence[BackendInfo]) -> list[str]:
         """Those that the run covers, NumPy first."""
-        kinds = {(self.device or info.memory[0]).partition(":")[0] for info in backends} or {"cpu"}
+        kinds = self.kinds(backends)
         found = [
             entry.name
             for entry in registry().arrays
@@ -98,6 +103,7 @@ class Referee:
         }
         self._crew: Crew | None = None
         self._job_ended: str | None = None
+        self._started: set[str] = set()
         self._given_up: dict[str, str] = {}
         self._failures: dict[str, int] = {}
 
@@ -124,6 +130,11 @@ class Referee:
         self._crew = None
         return fault
 
+    def applicable(self, *, huge: bool) -> list[Case]:
+        """The cases of a whole run."""
+        wanted = {"huge": huge, "device": self.settings.kinds(self._backends) != {"cpu"}}
+        return [case for case in self.cases if wanted.get(_catalog.area_of(case.id), True)]
+
     def results(self, backend: str, cases: Sequence[Case]) -> Iterator[Result]:
         runnable = [case for case in cases if not self._reason_to_skip(backend, case)]
         for case in cases:
@@ -140,6 +151,7 @@ class Referee:
                 self._start()
             began = time.monotonic()
             replies = self._ask("run", backend, case.id)
+            self._started.add(backend)
             if not _faults(replies) and (last or case.rule.ends):
                 # A failure breaks every communicator in the process, so all are built anew.
                 everything = last or _catalog.area_of(case.id) == "failure"
@@ -152,6 +164,9 @@ class Referee:
         except LostError as error:
             replies = [error.replies.get(rank) or {} for rank in range(self.settings.ranks)]
             message = "\n".join(filter(None, [_faults(replies, echoes=False), str(error)]))
+            # Or each of its cases would take the whole timeout to fail.
+            started = backend in self._started or not error.place.startswith(_STARTING)
+            replies[0] = {**replies[0], "started": started}
             if self.settings.joined:
                 self._job_ended = f"not run: the job ended in {case.id} on {backend}"
         result = dataclasses.replace(result, seconds=time.monotonic() - began)

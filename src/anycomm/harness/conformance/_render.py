@@ -13,9 +13,9 @@ from anycomm.harness.conformance._catalog import AREAS, area_of
 from anycomm.harness.conformance._results import Result, by_backend, tally
 
 
-def failure(console: Console, result: Result) -> None:
+def failure(console: Console, result: Result, rule: str) -> None:
     console.print(Text(f"FAILED {result.case} on {result.backend}", "bold red"), soft_wrap=True)
-    body = textwrap.indent(f"{result.message}\nrerun: {result.rerun}", "  ")
+    body = textwrap.indent(f"{result.message}\nrule: {rule}\nrerun: {result.rerun}", "  ")
     console.print(Text(body + "\n"), soft_wrap=True)
 
 

@@ -85,6 +85,20 @@ def mixed(t: Trial) -> None:
         Message(mine, 0, 1, (5, 3), "int64").run()
 
 
+@rule("device.stream", per_framework=True)
+def stream(t: Trial, framework: str) -> None:
+    """On a device, calls follow the work before them on the framework's current stream, and work
+    after them follows the call, on a stream other than the default too."""
+    t.skip_if(t.on_host, "host memory has no streams")
+    t = t.using(framework)
+    adapter, device = _arrays.adapter_named(framework), t.comm.device
+    with adapter.using(device, adapter.new_stream(device)):
+        run_all(t, (20_001,))
+        for name in ("all_gather", "all_reduce", "sendrecv"):
+            Call(t, name, (20_001,), out="none").start().finish()
+    Call(t, "all_reduce").run()
+
+
 @rule("strided.framework", per_framework=True)
 def strided(t: Trial, framework: str) -> None:
     """The framework's own views are read and written by their values, a lazy conjugate too."""

@@ -61,6 +61,15 @@ def reuse(t: Trial, call: str) -> None:
             message.run()
 
 
+@rule("message.wait_twice", ranks=2)
+def wait_twice(t: Trial) -> None:
+    """The `Work` of an `isend` or `irecv` may be waited for again."""
+    message = Message(t, 0, 1)
+    work = message.post()
+    message.finish(work)
+    message.finish(work)
+
+
 @rule("message.sources", ranks=3)
 def sources(t: Trial) -> None:
     """A receive takes its message from the rank it names, whatever else has arrived."""

@@ -1,0 +1,30 @@
+"""The suite passes on the real libraries."""
+
+import pytest
+
+import ranks
+
+BACKENDS = ",".join(ranks.CPU_BACKENDS)
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 4, 5])
+def test_the_cpu_backends_conform(check, n):
+    run = check("--backend", BACKENDS, "--timeout", "120", mpirun=n)
+    assert run.status == 0, run.output
+    assert not run.results("failed")
+    for backend in ranks.CPU_BACKENDS:
+        passed = {result["case"] for result in run.results("passed", backend)}
+        assert {"framework.calls.torch", "framework.calls.paddle"} <= passed
+        assert len(passed) > 150
+        assert backend in run.output
+    expected = {f"needs {more} ranks" for more in (2, 3) if more > n}
+    assert {result["message"] for result in run.results("skipped")} == expected
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("backend", ranks.CPU_BACKENDS)
+def test_buffers_over_2_gib(check, backend):
+    run = check("--backend", backend, "--huge", "-k", "huge.", deadline=3500)
+    assert run.status == 0, run.output
+    assert not run.results("skipped")
