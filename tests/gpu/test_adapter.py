@@ -9,7 +9,7 @@ import pytest
 import standin
 from anycomm._dtypes import DTYPES
 from anycomm.plugin import Buffer, Device
-from gpu.cases import Cases, device, new_stream
+from gpu.cases import Cases, device, eventually, new_stream
 
 GPU = Device("cuda:3")
 
@@ -107,7 +107,7 @@ def a_failed_device_is_not_read_as_busy(arrays):
     event = arrays.record(GPU)
     standin.fail("query", 719)
     with pytest.raises(RuntimeError, match="LaunchFailure"):
-        event.done()
+        eventually(event.done)
 
 
 @case

@@ -102,5 +102,6 @@ def _imitate_kernels(cupy):
         return apply
 
     cupy.copyto = copyto
+    cupy.ndarray.conj = lambda array: cupy.asarray(array.get().conj())  # for the conformance suite
     cupy.add, cupy.multiply = ufunc(0, 2), ufunc(1, 3)
     cupy.maximum, cupy.minimum = ufunc(2, 2), ufunc(3, 3)

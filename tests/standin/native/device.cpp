@@ -25,6 +25,7 @@ namespace {
 struct Event {
   int device;
   OpPtr op;
+  bool polled = false;
 };
 
 // A pool hands out a block that its stream's earlier work may still be using.
@@ -500,7 +501,7 @@ int standin_event_record(uintptr_t event, uintptr_t handle) {
   auto found = state.events.find(event);
   if (!stream || found == state.events.end() || found->second.device != stream->device)
     return INVALID_HANDLE;
-  found->second.op = marker(stream);
+  found->second = {stream->device, marker(stream)};
   return state.status;
 }
 
@@ -509,7 +510,12 @@ int standin_event_wait(uintptr_t event, int blocking) {
   counter("synchronize") += blocking;
   touch(device_now);
   auto found = state.events.find(event);
-  return found == state.events.end() ? INVALID_HANDLE : wait(lock, found->second.op, blocking);
+  if (found == state.events.end()) return INVALID_HANDLE;
+  OpPtr op = found->second.op;
+  // No real device is done by the first look, which comes straight after the launch.
+  bool first = !blocking && !std::exchange(found->second.polled, true);
+  if (first && op && !state.status && !covers(state.host, op->stream, op->id)) return NOT_READY;
+  return wait(lock, op, blocking);
 }
 
 long standin_counter(const char* name) {
