@@ -114,12 +114,12 @@ class _Layout:
 
 
 def raw(view: View) -> NDArray[Any]:
-    """NumPy's view of a non-empty array's bits. One of device memory is only good for its layout."""
+    """NumPy's view of a non-empty array's bits. Of device memory, only its layout is of use."""
     return np.asarray(_Layout(view))
 
 
 def shaped_like(data: Buffer, strided: NDArray[Any]) -> NDArray[Any]:
-    return np.frombuffer(data, strided.dtype).reshape(strided.shape)
+    return np.frombuffer(memoryview(data), strided.dtype).reshape(strided.shape)
 
 
 def dense(view: View) -> View:

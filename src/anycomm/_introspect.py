@@ -29,6 +29,12 @@ def device_arrays(comm: Communicator) -> str:
     return comm._engine.arrays or "numpy"
 
 
+def post_without_meeting(comm: Communicator) -> None:
+    """On a stream, don't hold the host at each message until its peer has come. On every rank."""
+    engine = comm._engine
+    engine.ledger.holds_messages &= not engine.stream_ordered
+
+
 def synchronize(comm: Communicator) -> None:
     """Wait on the host for the communicator's work, and for its framework's current stream."""
     engine = comm._engine

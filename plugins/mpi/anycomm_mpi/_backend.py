@@ -14,29 +14,13 @@ from anycomm.plugin import (
     Transfer,
 )
 from anycomm_mpi import _library
-
-MPI = _library.start()
+from anycomm_mpi._baseline import baseline
+from anycomm_mpi._types import MPI, OPS, TYPES, is_right
 
 MESSAGE_BYTES = 1 << 30  # Open MPI 5 refuses counts over 2**31
 REDUCTION_BYTES = 16 << 20  # a reduction takes scratch memory as large as its buffer
 
-# Open MPI saturates sums of 8 and 16 bits, and float16 depends on the build.
-_TYPES = {
-    "int32": MPI.INT32_T,
-    "int64": MPI.INT64_T,
-    "uint32": MPI.UINT32_T,
-    "uint64": MPI.UINT64_T,
-    "float32": MPI.FLOAT,
-    "float64": MPI.DOUBLE,
-}
-_OPS = {"sum": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
 _IN_PLACE = MPI.IN_PLACE
-
-
-def _is_right(dtype: str, reduction: str) -> bool:
-    # Ranks can get different zeros from min(0.0, -0.0), and MPICH compares unsigned as signed.
-    ordered = reduction in ("min", "max")
-    return dtype in _TYPES and reduction in _OPS and (dtype[0] == "i" or not ordered)
 
 
 class _Requests:
@@ -119,7 +103,7 @@ class MpiBackend(Backend):
             return nbytes <= MESSAGE_BYTES
         # CUDA-aware libraries can't be relied on to reduce device memory without blocking.
         fits = op != "reduce_scatter" or nbytes <= REDUCTION_BYTES
-        return fits and self.device == "cpu" and _is_right(dtype, reduction)
+        return fits and self.device == "cpu" and is_right(dtype, reduction)
 
     # The blocking forms are up to three times faster, and don't match the others.
 
@@ -158,7 +142,7 @@ class MpiBackend(Backend):
     def _reduce(
         self, name: str, x: Buffer, out: Buffer | None, block: bool, *arguments: Any
     ) -> Handle | None:
-        kind, in_place = _TYPES[x.dtype], out is not None and out.address == x.address
+        kind, in_place = TYPES[x.dtype], out is not None and out.address == x.address
         method = getattr(self._comm, name if block else f"I{name.lower()}")
         calls = (
             method(
@@ -178,10 +162,10 @@ class MpiBackend(Backend):
         self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool
     ) -> Handle | None:
         if not block or x.nbytes > REDUCTION_BYTES:
-            return self._reduce("Allreduce", x, out, block, _OPS[reduction])
-        kind = _TYPES[x.dtype]
+            return self._reduce("Allreduce", x, out, block, OPS[reduction])
+        kind = TYPES[x.dtype]
         source = _IN_PLACE if x.address == out.address else (x, kind)
-        self._comm.Allreduce(source, (out, kind), _OPS[reduction])
+        self._comm.Allreduce(source, (out, kind), OPS[reduction])
         return None
 
     def reduce(
@@ -189,11 +173,11 @@ class MpiBackend(Backend):
     ) -> Handle | None:
         if out is not None and out.address == x.address and root != 0:
             # MPICH reads the in-place marker as an address at any other root.
-            return _InTurn(self._reduce_copies(out, _OPS[reduction], root, block))
-        return self._reduce("Reduce", x, out, block, _OPS[reduction], root)
+            return _InTurn(self._reduce_copies(out, OPS[reduction], root, block))
+        return self._reduce("Reduce", x, out, block, OPS[reduction], root)
 
     def _reduce_copies(self, out: Buffer, op: Any, root: int, block: bool) -> Iterator[Any]:
-        kind, method = _TYPES[out.dtype], self._comm.Reduce if block else self._comm.Ireduce
+        kind, method = TYPES[out.dtype], self._comm.Reduce if block else self._comm.Ireduce
         for piece in _pieces(out, REDUCTION_BYTES):
             source = bytes(piece)
             yield method((source, kind), (piece, kind), op, root) or MPI.Request()
@@ -203,14 +187,12 @@ class MpiBackend(Backend):
     ) -> Handle | None:
         # MPI's in-place form puts the result in the first row, and all ranks must use it.
         source = bytes(x) if 0 <= out.address - x.address < x.nbytes else x
-        kind = _TYPES[x.dtype]
+        kind = TYPES[x.dtype]
         return self._call(
-            "Reduce_scatter_block", block, (source, kind), (out, kind), _OPS[reduction]
+            "Reduce_scatter_block", block, (source, kind), (out, kind), OPS[reduction]
         )
 
     def baseline(
         self, op: str, x: Any, out: Buffer | None, reduction: str, root: int
     ) -> Callable[[], object] | None:
-        from anycomm_mpi._baseline import baseline
-
         return baseline(self._comm, op, x, out, reduction, root)

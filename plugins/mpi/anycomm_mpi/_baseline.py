@@ -5,15 +5,12 @@ from functools import partial
 from typing import Any
 
 from anycomm.plugin import Buffer
-from anycomm_mpi import _library
-
-_REDUCED = ("int32", "int64", "uint32", "uint64", "float32", "float64")
+from anycomm_mpi._types import MPI, OPS, TYPES
 
 
 def baseline(
     comm: Any, op: str, x: Any, out: Buffer | None, reduction: str, root: int
 ) -> Callable[[], object] | None:
-    MPI = _library.start()
     if op.endswith("_object"):
         return {
             "all_gather_object": partial(comm.allgather, x),
@@ -23,12 +20,11 @@ def baseline(
         }.get(op)
     if op == "barrier":
         return partial(comm.Barrier)
-    any_buffer = x or out
-    reduces = op in ("all_reduce", "reduce", "reduce_scatter")
-    if reduces and (any_buffer.dtype not in _REDUCED or reduction == "avg"):
-        return None
-    kind = getattr(MPI, f"{any_buffer.dtype.upper()}_T", None) if reduces else MPI.BYTE
-    kind = {"float32": MPI.FLOAT, "float64": MPI.DOUBLE}.get(any_buffer.dtype * reduces, kind)
+    kind = MPI.BYTE
+    if "reduce" in op:
+        kind = TYPES.get((out if x is None else x).dtype)  # type: ignore[union-attr]
+        if kind is None or reduction not in OPS:
+            return None
     source, target = (
         data and (MPI.buffer.fromaddress(data.address, data.nbytes), kind) for data in (x, out)
     )
@@ -36,7 +32,7 @@ def baseline(
         source = MPI.IN_PLACE
     if op == "reduce_scatter" and out and 0 <= out.address - x.address < x.nbytes:
         source, target = MPI.IN_PLACE, (MPI.buffer.fromaddress(x.address, x.nbytes), kind)
-    how = getattr(MPI, reduction.upper(), None)
+    how = OPS.get(reduction)
     after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
     return {
         "all_gather": partial(comm.Allgather, source, target),

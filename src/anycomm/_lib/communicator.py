@@ -8,6 +8,7 @@ from typing import Any, Self
 from anycomm._arrays import new_array
 from anycomm._device import Device
 from anycomm._lib import arguments, collectives, lifetime, messages, objects, parcels, startup
+from anycomm._lib.adoption import adoption_of
 from anycomm._lib.arguments import Operand, Shape, check_rank, check_timeout, destination
 from anycomm._lib.collectives import Fixed, Refusing
 from anycomm._lib.engine import Engine
@@ -122,9 +123,9 @@ class Communicator:
             root = check_rank(root, "root", self.size)
             sends = root == self.rank
             data = self._input(x) if sends else destination(x, "x", engine.device)
-            ends = (data, None) if sends else (None, data)
-            view = data.view
-            call = Fixed(engine, "broadcast", view.shape, *ends, view.buffer.nbytes, root=root)
+            source, target = (data, None) if sends else (None, data)
+            shape, nbytes = data.view.shape, data.view.buffer.nbytes
+            call = Fixed(engine, "broadcast", shape, source, target, nbytes, root=root)
         return call.start(x, async_op, timeout)
 
     def all_to_all(
@@ -467,7 +468,7 @@ def adopt(
 
     It has channels of its own, on the backend that matches the group unless one is named.
     """
-    adoption = startup.adoption_of(obj)
+    adoption = adoption_of(obj)
     device = device or (adoption.device if backend is None else None)
     request = startup.Request(backend or adoption.backend, timeout, device, check)
     return wrap(startup.start(request, adoption))

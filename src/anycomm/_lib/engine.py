@@ -7,7 +7,7 @@ thread. Any other becomes a task, which is advanced by whoever waits, and by the
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -41,6 +41,7 @@ class Task(Work[Any]):
         "result",
         "since",
         "steps",
+        "stream",
     )
 
     def __init__(
@@ -57,6 +58,7 @@ class Task(Work[Any]):
         self.handle: Handle | None = None
         self.finished = False
         self.result: Any = None
+        self.stream: int | None = None
         self.order: Callable[[], None] | None = None
         """Set for work on a stream: makes the current stream wait for it."""
         # A receive may be posted long before it is needed, so its time runs from the first wait.
@@ -76,11 +78,11 @@ class Task(Work[Any]):
 
     def wait(self, timeout: float | None = None) -> Any:
         arguments.check_timeout(timeout)
+        if timeout is not None:
+            self.limit, self.since = timeout, time.monotonic()
         if self.order is not None and (self.finished or self.engine.fault is None):
             self.order()
         elif not self.finished:
-            if timeout is not None:
-                self.limit, self.since = timeout, None
             wait_any([self])
         return self.result
 
@@ -116,6 +118,7 @@ class Engine(Group):
         self.stream_ordered = False
         self.check_setting: bool | None = None
         self.closing = False
+        self._connected: set[tuple[str, int]] = set()
         self.dropped_work = False
         self.lock = threading.RLock()
         self.wanted = False
@@ -148,6 +151,8 @@ class Engine(Group):
         try:
             self.enter(calls[0], timeout)
             self.calls = calls
+            if self.fault is not None:  # its backends may be aborting
+                raise self.error()
             while True:
                 self.inside = True
                 self.finish(next(steps), nbytes)
@@ -172,6 +177,8 @@ class Engine(Group):
             self.tasks.append(task)
             self.pending += 1
             try:
+                if self.fault is not None:
+                    raise self.error()
                 task.step()
             except BaseException as error:
                 raise self.task_failed(error, task) from error.__cause__
@@ -193,14 +200,25 @@ class Engine(Group):
             if not self.board.agreed:
                 self.differs(call)
             return self.board.blocking
-        # NCCL's first collective blocks the host until its peers come, out of any deadline's reach.
-        first = self.stream_ordered and not self.links[1].used
+        # NCCL connects at the first call of each kind, and blocks there, out of a deadline's reach.
+        first = self.stream_ordered and (call.name, call.root) not in self._connected
+        if first:
+            self._connected.add((call.name, call.root))
         if self.size > 1 and (always or self.strict or first):
             self.flush()
             yield Condition(self, partial(self.ledger.verified, call))
         return False
 
     # Advancing tasks
+
+    def foremost(self, focus: Task | None = None) -> Iterator[Task]:
+        """The tasks that no unfinished one is ahead of on a stream, and `focus`."""
+        busy = set()
+        for task in list(self.tasks):
+            if task.stream not in busy or task is focus:
+                yield task
+                if task.stream is not None and not task.finished:
+                    busy.add(task.stream)
 
     def advance(self, focus: Task | None = None) -> bool:
         """Step the tasks, unless another thread is doing so; true if any moved."""
@@ -211,12 +229,8 @@ class Engine(Group):
             if self.fault is not None:
                 self.broke()
                 return False
-            for task in self.tasks:
+            for task in self.foremost(focus) if self.stream_ordered else self.tasks:
                 moved |= task.step()
-                if self.stream_ordered and not task.finished:
-                    task = focus  # streams finish in order, so the rest can wait
-                    moved |= task is not None and task.step()
-                    break
             if moved:
                 self.tasks = [task for task in self.tasks if not task.finished]
                 self.pending = len(self.tasks)
@@ -386,7 +400,7 @@ class Progress:
             try:
                 moved |= engine.advance()
                 if check and engine.awaited is None:
-                    for task in engine.tasks[: 1 if engine.stream_ordered else None]:
+                    for task in engine.foremost():
                         engine.check_task(task)
             except Exception:
                 engine.raised = raised  # it is the communicator's fault now, for a later call

@@ -99,7 +99,6 @@ class Link:
         self.enqueued: list[Handle] = []
         """A stream-ordered backend's handles. Later work needn't wait for them on the host."""
         self._workers = Workers() if backend.blocking else None
-        self.used = False
 
     def post(
         self, sends: Sequence[Transfer], recvs: Sequence[Transfer], stream: int, inline: bool
@@ -127,7 +126,6 @@ class Link:
         return countdown
 
     def _note(self, handle: Handle | None) -> Handle | None:
-        self.used = True
         if handle is None or not self.backend.stream_ordered:
             return handle
         self.enqueued.append(handle)

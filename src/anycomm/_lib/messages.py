@@ -17,7 +17,6 @@ from anycomm._native.fast import pause
 from anycomm._native.recorder import Call
 from anycomm.plugin import Buffer, Handle
 
-
 Named = tuple[Any, Any, str, str]
 """An array and a peer as they were passed, and what to call them in an error."""
 
@@ -149,8 +148,8 @@ class PostOffice:
         surplus = waiting[0] + sends - waiting[1] - recvs
         if must_finish and surplus and (sends if surplus > 0 else recvs):
             raise ValueError(
-                f"rank {rank} is its own peer, with nothing to match the message, so the call could "
-                "never return; put the send and the receive in one exchange"
+                f"rank {rank} is its own peer, with nothing to match the message, so the call "
+                "could never return; put the send and the receive in one exchange"
             )
 
     def match_own(self) -> None:

@@ -101,7 +101,7 @@ class Delivery:
             yield from (carry_rest or carry)(offered, wanted)
             for tail, arrived in tails:
                 native.copy(tail, (yield from space.download(arrived)))
-        arrivals = [Arrival(*head, self._placement) for head in heads]
+        arrivals = [Arrival(body, data, listed, self._placement) for body, data, listed in heads]
         wanted = [[] for _ in range(size)]
         for sender, arrival in zip(self._senders, arrivals, strict=True):
             wanted[sender] = [self._target(view) for view in arrival.large]

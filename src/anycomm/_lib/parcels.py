@@ -168,7 +168,7 @@ class Arrival:
                 view = placement.make(entry)
             except (TypeError, ValueError) as error:
                 self._error = error
-                view = placement.make((None, *entry[1:]))
+                view = placement.make((None, entry[1], entry[2], False, False))
             self._views.append(view)
             nbytes = math.prod(entry[2]) * ITEMSIZE[entry[1]]
             if nbytes >= INLINE_BYTES:

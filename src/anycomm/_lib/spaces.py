@@ -20,7 +20,7 @@ Kernel = Callable[[NDArray[Any], NDArray[Any]], object]
 
 
 def _elements(data: Buffer) -> NDArray[Any]:
-    return np.frombuffer(data, numpy_dtype(data.dtype))
+    return np.frombuffer(memoryview(data), numpy_dtype(data.dtype))
 
 
 class AllOf:

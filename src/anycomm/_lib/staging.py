@@ -118,7 +118,7 @@ class Staging:
             if flat.array is not operand.array:
                 with home.current():
                     view.kind.adapter.assign(operand.array, flat.array)
-            elif data is flat.buffer:
+            elif data is flat.buffer and self._engine.stream_ordered:
                 continue
             if not self._engine.stream_ordered:
                 yield from home.settle()  # `wait` may be called on another stream
@@ -168,5 +168,5 @@ class Staging:
 
         limit = self._engine.timeout if timeout is None else timeout
         task = self._engine.submit(calls, steps(), limit, 0, self)
-        task.result, task.order = result, order
+        task.result, task.order, task.stream = result, order, space.stream
         return task

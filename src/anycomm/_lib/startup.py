@@ -15,6 +15,7 @@ from anycomm._job import launch, network, rendezvous
 from anycomm._job.control import Control, HubProcess
 from anycomm._job.faults import Fault, name_ranks
 from anycomm._lib import arguments, collectives, devices, lifetime
+from anycomm._lib.adoption import within
 from anycomm._lib.bootstrap import GroupBootstrap, on_one_host
 from anycomm._lib.engine import Engine
 from anycomm._lib.job import Job
@@ -52,17 +53,6 @@ class Request(NamedTuple):
         return Request(backend, 600.0 if timeout is None else float(timeout), device, check)
 
 
-def adoption_of(obj: object) -> Adoption:
-    adoption = obj if isinstance(obj, Adoption) else registry().hook.anycomm_adopt(obj=obj)
-    if not isinstance(adoption, Adoption):
-        raise TypeError(
-            f"can't adopt a {type(obj).__module__}.{type(obj).__qualname__}; pass an mpi4py "
-            "communicator, a torch ProcessGroup, a Paddle Group, an Accelerator, or an object "
-            "with world_pg"
-        )
-    return adoption
-
-
 def _join(found: Launch, adoption: Adoption | None, timeout: float) -> Job:
     rank, size = (adoption.rank, adoption.size) if adoption else (found.rank, found.size)
     if size == 1:
@@ -76,7 +66,9 @@ def _join(found: Launch, adoption: Adoption | None, timeout: float) -> Job:
     try:
         with contextlib.ExitStack() as undo:
             if adoption:
-                met = rendezvous.meet_through(adoption.all_gather, rank, size, start_hub, timeout)
+                met = rendezvous.meet_through(
+                    within(timeout, adoption), rank, size, start_hub, timeout
+                )
             else:
                 met = rendezvous.meet(found, start_hub, timeout)
             control = Control(undo.enter_context(met[0]), timeout)

@@ -26,8 +26,8 @@ cdef enum:
 
 @cython.final
 cdef class Call:
-    cdef readonly int op, peer
-    cdef int code, reduction, root, ndim, instruction
+    cdef readonly int op, peer, root
+    cdef int code, reduction, ndim, instruction
     cdef int64_t[INLINE_DIMS] dims
     cdef tuple long_shape
     cdef object site

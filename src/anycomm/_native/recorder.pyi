@@ -9,6 +9,7 @@ class Call:
     name: str
     sending: bool
     peer: int
+    root: int
     signature: int
     number: int
     group: int

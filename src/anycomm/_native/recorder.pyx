@@ -54,7 +54,7 @@ cdef list history = [None] * HISTORY
 cdef uint64_t recorded = 0
 
 # A call's site is the innermost frame outside these modules.
-cdef tuple WRAPPERS = ("anycomm._", "anycomm.pipeline", "anycomm_", "torch.distributed.")
+cdef tuple WRAPPERS = ("anycomm._", "anycomm.pipeline", "anycomm_", "torch.distributed.", "contextlib")
 cdef dict is_wrapper = {}
 cdef object last_site = None
 

@@ -1,0 +1,41 @@
+"""Reaches the members of a group that another library owns."""
+
+import time
+from collections.abc import Callable
+
+from anycomm._errors import CommTimeoutError
+from anycomm._lib.link import Countdown, Workers
+from anycomm.plugin import Adoption
+from anycomm.plugin._registry import registry
+
+
+def adoption_of(obj: object) -> Adoption:
+    adoption = obj if isinstance(obj, Adoption) else registry().hook.anycomm_adopt(obj=obj)
+    if not isinstance(adoption, Adoption):
+        raise TypeError(
+            f"can't adopt a {type(obj).__module__}.{type(obj).__qualname__}; pass an mpi4py "
+            "communicator, a torch ProcessGroup, a Paddle Group, an Accelerator, or an object "
+            "with world_pg"
+        )
+    return adoption
+
+
+def within(timeout: float, adoption: Adoption) -> Callable[[bytes], list[bytes]]:
+    """The group's all_gather, on a thread: its library knows neither our deadline nor Ctrl-C."""
+    deadline = time.monotonic() + timeout
+
+    def all_gather(data: bytes) -> list[bytes]:
+        rows: list[bytes] = []
+        workers, finished = Workers(), Countdown(1)
+        workers.submit(None, (finished, lambda: rows.extend(adoption.all_gather(data)), ()))
+        workers.stop(0)
+        while not finished.wait(0.05):
+            if time.monotonic() > deadline:
+                raise CommTimeoutError(
+                    f"rank {adoption.rank} timed out after {timeout:g} s in adopt; every member "
+                    "of the group must call it, and its library doesn't say which did not",
+                    set(range(adoption.size)) - {adoption.rank},
+                )
+        return rows
+
+    return all_gather

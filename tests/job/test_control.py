@@ -1,0 +1,171 @@
+"""The control connection, against a real hub on loopback."""
+
+import contextlib
+import json
+import resource
+import socket
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from anycomm import CommError
+from anycomm._job import wire
+from anycomm._job.control import Control, HubProcess
+from anycomm._job.hub import Lane
+
+SECRET = b"the job's secret"
+fuzz = settings(max_examples=400, deadline=None, derandomize=True, database=None)
+
+
+class Job:
+    def __init__(self, size):
+        self.stack = contextlib.ExitStack()
+        self.hub = HubProcess(SECRET, size, 60)
+        with socket.create_server(("127.0.0.1", 0), backlog=size + 16) as listener:
+            self.hub.add_listener(listener)
+            self.address = listener.getsockname()
+
+    def connect(self):
+        return self.stack.enter_context(socket.create_connection(self.address, timeout=20))
+
+    def join(self, rank, secret=SECRET):
+        control = Control(self.connect(), 60)
+        control.join(secret, rank, 20)
+        return control
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.stack.close()
+        self.hub.let_go()
+        try:
+            assert self.hub.process.wait(20) == 0
+        finally:
+            self.hub.process.kill()
+
+
+def expect(control):
+    return next(filter(None, (control.receive(1) for _ in range(60))))
+
+
+def gather(controls):
+    for rank, control in enumerate(controls):
+        control.send({"t": "gather", "group": 0, "value": str(rank)})
+    replies = [expect(control) for control in controls]
+    return [[reply["values"][at] for at in reply["index"]] for reply in replies]
+
+
+def is_turned_away(sock, data):
+    with contextlib.suppress(ConnectionError):
+        sock.sendall(data)
+        heard = b"".join(iter(lambda: sock.recv(4096), b""))  # ends only if the hub hangs up
+        return b"welcome" not in heard
+    return True
+
+
+def test_strangers_are_turned_away_and_the_job_goes_on():
+    with Job(2) as job:
+        first = job.join(0)
+        with pytest.raises(CommError, match="ANYCOMM_TOKEN"):
+            job.join(1, b"another secret")
+        for rank in (0, 2, -1):
+            with pytest.raises(CommError, match="turned away"):
+                job.join(rank)
+        for data in (
+            b"GET / HTTP/1.1\r\n\r\n",
+            b"\0\0\0\3\xff\xfe\xfd",
+            (1 << 30).to_bytes(4, "big") + b"x" * 1000,
+            wire.encode({"t": "fault", "fault": ["lost", [0], "forged", False]}),
+            wire.encode({"t": "hello", "rank": 1, "proof": "\ud800"}),
+        ):
+            assert is_turned_away(job.connect(), data)
+        job.connect()  # says nothing
+        assert gather([first, job.join(1)]) == [["0", "1"]] * 2
+        with pytest.raises(ConnectionRefusedError):
+            job.connect()
+
+
+def test_a_rank_does_not_trust_a_hub_without_the_secret():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(wire.encode({"t": "challenge", "nonce": "n"}))
+        theirs.sendall(wire.encode({"t": "welcome", "proof": wire.proof(b"guess", "hub", "n")}))
+        with pytest.raises(CommError, match="turned away"):
+            Control(ours, 5).join(SECRET, 1, 5)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [(wire.RANK_LIMIT + 1).to_bytes(4, "big"), wire.encode({"t": "log", "group": 0, "lane": 99})],
+)
+def test_a_rank_that_breaks_the_protocol_is_named(data):
+    with Job(2) as job:
+        good, bad = job.join(0), job.join(1)
+        bad.sock.sendall(data)
+        kind, at_fault, text, _ = expect(good)["fault"]
+        assert (kind, at_fault) == ("lost", [1]) and "protocol" in text
+
+
+def test_it_holds_1024_ranks():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+    with Job(1024) as job:
+        controls = [job.join(rank) for rank in range(1024)]
+        assert gather(controls) == [list(map(str, range(1024)))] * 1024
+        controls.pop(700).sock.close()
+        assert all(expect(control)["fault"][1] == [700] for control in controls)
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=8),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=3)
+    ),
+    max_leaves=6,
+)
+messages = st.dictionaries(st.text(max_size=3), values, max_size=3).map(lambda d: {**d, "t": "x"})
+bodies = st.binary(max_size=40) | values.map(lambda value: json.dumps(value).encode())
+frames = st.one_of(
+    st.binary(max_size=12),
+    messages.map(wire.encode),
+    (bodies | st.just(b"[" * 3000)).map(lambda body: len(body).to_bytes(4, "big") + body),
+)
+
+
+def decode(data, step):
+    decoder = wire.Decoder(4096)
+    for start in range(0, len(data), step):
+        yield from decoder.feed(data[start : start + step])
+        assert len(decoder._data) <= 4 + decoder.limit
+
+
+@fuzz
+@given(st.lists(frames, max_size=5), st.integers(1, 50))
+def test_any_bytes_give_messages_or_a_wire_error(parts, step):
+    with contextlib.suppress(wire.WireError):
+        for message in decode(b"".join(parts), step):
+            assert isinstance(message["t"], str)
+
+
+@settings(fuzz, max_examples=100)
+@given(st.lists(messages, max_size=4), st.integers(1, 50))
+def test_messages_survive_any_splitting(sent, step):
+    assert list(decode(b"".join(map(wire.encode, sent)), step)) == sent
+
+
+@fuzz
+@given(st.integers(2, 4), st.none() | st.integers(0, 29), st.randoms(use_true_random=False))
+def test_a_lane_finds_the_first_difference_in_any_order_of_arrival(size, wrong, random):
+    logs = {rank: [bytes([at] * 8) for at in range(30)] for rank in range(size)}
+    if wrong is not None:
+        logs[random.randrange(size)][wrong:] = [b"\xff" * 8] * (30 - wrong)
+    lane = Lane(list(logs))
+    while logs:
+        rank, count = random.choice(list(logs)), random.randint(1, 12)
+        lane.add(rank, b"".join(logs[rank][:count]))
+        del logs[rank][:count]
+        logs = {rank: log for rank, log in logs.items() if log}
+        assert lane.verified <= min(lane.counts.values())
+    assert (lane.differs, lane.verified) == (wrong, 30 if wrong is None else wrong)

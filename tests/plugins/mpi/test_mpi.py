@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+import anycomm
+import ranks
+from anycomm import _introspect
+
+
+def adopt_parts(backend):
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    part = world.Split(world.rank % 2, -world.rank)
+    pending = part.irecv(source=MPI.ANY_SOURCE, tag=MPI.ANY_TAG)
+    with anycomm.adopt(part) as comm:
+        assert (comm.rank, comm.size, comm.backend) == (part.rank, part.size, "mpi")
+        got = comm.exchange(
+            [(np.array(world.rank), (comm.rank + 1) % comm.size)],
+            [(np.array(-1), (comm.rank - 1) % comm.size)],
+        )
+        members = comm.all_gather_object(world.rank)
+        assert anycomm.preflight(part) is not None
+    assert not pending.Test(), "the owner's wildcard receive took one of our messages"
+    part.barrier()
+    part.send("still working", part.rank)
+    with pytest.raises(ValueError, match="COMM_NULL"):
+        anycomm.adopt(MPI.COMM_NULL)
+    return members, int(got[0]), pending.wait()
+
+
+def test_adopting_keeps_the_ranks_and_leaves_the_original_working():
+    assert ranks.values(adopt_parts, 3, "mpi") == [
+        ([2, 0], 2, "still working"),
+        ([1], 1, "still working"),
+        ([2, 0], 0, "still working"),
+    ]
+
+
+def test_an_unknown_object_is_refused():
+    with pytest.raises(TypeError, match=r"can't adopt a builtins\.dict; pass an mpi4py"):
+        anycomm.adopt({})
+
+
+def reduce_in_pieces(backend):
+    """More than MPI is given at once, with ranks that disagree on working in place."""
+    with anycomm.init(backend) as comm:
+        x = np.arange(5 << 20, dtype="int32")
+        for options in ({}, {"async_op": True}):
+            for call in (comm.all_reduce, lambda *a, **k: comm.reduce(*a, root=1, **k)):
+                out = np.zeros_like(x) if comm.rank == 0 else None
+                result = call(x + comm.rank, "sum", out=out, **options)
+                result = result.wait() if options else result
+                assert _introspect.last_path(comm) == "native"
+                assert (result is None and comm.rank == 0) or np.array_equal(result, 2 * x + 1)
+        return comm.all_reduce(np.full(64, 100, "int8"))[0], _introspect.last_path(comm)
+
+
+def test_large_reductions_are_native_and_narrow_ones_wrap():
+    assert ranks.values(reduce_in_pieces, 2, "mpi") == [(-56, "generic")] * 2
+
+
+def start_single_threaded(backend):
+    import mpi4py
+
+    mpi4py.rc.thread_level = "funneled"
+    from mpi4py import MPI
+
+    with pytest.raises(anycomm.BackendUnavailableError, match="MPI_THREAD_MULTIPLE"):
+        anycomm.init(backend)
+    return MPI.COMM_WORLD.allgather(1)
+
+
+def test_an_mpi_that_is_not_thread_safe_is_refused():
+    assert ranks.values(start_single_threaded, 2, "mpi") == [[1, 1]] * 2
