@@ -39,8 +39,8 @@ def adopt(group: Any) -> Adoption:
         if size == 1 or not data:  # an empty all_gather ends the process
             return [data] * size
         mine = np.frombuffer(data, np.uint8)
-        rows = paddle.to_tensor(np.tile(mine, size), place=place)
-        group.process_group.all_gather_into_tensor(rows, paddle.to_tensor(mine, place=place), True)
+        x, rows = (paddle.to_tensor(np.tile(mine, n), place=place) for n in (1, size))
+        group.process_group.all_gather_into_tensor(rows, x, True)
         return [row.tobytes() for row in rows.numpy().reshape(size, -1)]
 
     return Adoption(rank, size, backend, device, all_gather)

@@ -80,15 +80,13 @@ class Calls:
             return partial(dist.barrier, group)
         source, result = _tensor(x), _tensor(out)
 
-        def rows(buffer: Buffer | None, filler: Any) -> list[Any]:
-            if buffer is None:
-                return [filler] * self._size
-            return [tensor_of(row) for row in rows_of(buffer, self._size)]
+        def rows(buffer: Buffer | None) -> list[Any] | None:
+            return None if buffer is None else [tensor_of(r) for r in rows_of(buffer, self._size)]
 
         if op == "gather":
-            function, *args = stream.gather, source, rows(out, source), name
+            function, *args = stream.gather, source, rows(out), name
         elif op == "scatter":
-            function, *args = stream.scatter, result, rows(x, result), name
+            function, *args = stream.scatter, result, rows(x), name
         else:
             how = getattr(dist.ReduceOp, reduction.upper())
             function, *args = {

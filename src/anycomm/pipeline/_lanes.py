@@ -79,6 +79,8 @@ def open_lanes(
     by_color = [channel() for _ in range(max(colors) + 1)]
     peers = stages[comm.rank].peers - {comm.rank}
     for color, connecting in enumerate(by_color):
+        # Under check=True each post would block the host; the stage has checked the shapes.
+        _introspect.post_without_meeting(connecting)
         # NCCL blocks the host in the first transfer with each peer, until the peer makes its own.
         sends = [(np.zeros(1), peer) for peer in peers if colors[comm.rank] == color]
         recvs = [(np.zeros(1), peer) for peer in peers if colors[peer] == color]

@@ -1,0 +1,268 @@
+"""Importing this gives Paddle's CPU build the CUDA bindings that it lacks, on the GPU stand-in.
+
+Each double does what Paddle's C++ does with the CUDA runtime and NCCL, and refuses what that
+refuses. The stand-in then enforces the rules of streams and of NCCL. The store, the tensors that
+wrap buffers and `paddle.distributed` are the real ones.
+"""
+
+import ctypes
+from types import SimpleNamespace
+
+import cupy
+import numpy as np
+from cupy.cuda import nccl, runtime
+
+from anycomm._dtypes import numpy_dtype
+from anycomm.plugin import Buffer
+from anycomm_paddle import _availability
+from anycomm_paddle._library import core, paddle
+
+# ToNCCLDataType and ToNCCLRedType, with nccl.h's numbers.
+TYPES = {"INT8": 0, "UINT8": 1, "INT32": 2, "INT64": 4}
+TYPES |= {"FLOAT16": 6, "FLOAT32": 7, "FLOAT64": 8, "BFLOAT16": 9}
+OPS = {"SUM": 0, "PRODUCT": 1, "MAX": 2, "MIN": 3, "AVG": 4}
+
+state = SimpleNamespace(place=paddle.CPUPlace(), streams={}, gids=set(), batching=0)
+real = SimpleNamespace(empty=core.eager.ops.empty, copy=paddle.Tensor.copy_)
+
+
+class CUDAPlace:
+    def __init__(self, index):
+        self.index = index
+
+    def is_gpu_place(self):
+        return True
+
+    def get_device_id(self):
+        return self.index
+
+
+class CUDAStream:
+    def __init__(self, device, priority, handle=None):
+        assert priority in (1, 2)
+        if handle is None:
+            assert runtime.getDevice() == device, "a stream belongs to the current device"
+            handle = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+        self.device, self.cuda_stream = device, handle
+
+    def wait_event(self, event):
+        runtime.streamWaitEvent(self.cuda_stream, event.event.ptr)
+
+
+class CUDAEvent:
+    def __init__(self):
+        self.event = cupy.cuda.Event(disable_timing=True)
+
+    def record(self, stream):
+        assert runtime.getDevice() == stream.device, "the event is on another device"
+        assert not state.batching, "a batch is only enqueued when it ends"
+        runtime.eventRecord(self.event.ptr, stream.cuda_stream)
+
+    def query(self):
+        return self.event.done
+
+
+def get_current_stream(device):
+    if device not in state.streams:  # Paddle's default stream is one that it makes
+        runtime.setDevice(device)
+        state.streams[device] = CUDAStream(device, 2)
+    return state.streams[device]
+
+
+def set_current_stream(stream):
+    state.streams[stream.device] = stream
+
+
+class DeviceTensor(paddle.Tensor):
+    """The CPU build can hold device memory, but can't allocate or export it."""
+
+    __dlpack_c_exchange_api__ = __c_dlpack_exchange_api__ = None
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**{**options, "stream": -1})
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+    def detach(self):
+        return device_tensor(self.array)
+
+
+def device_tensor(array):
+    device = f"cuda:{array.device.id}"
+    memory = Buffer(16 << 8, 1 << 62, owner=None, dtype=array.dtype.name, device=device)
+    start = max(array.data.ptr - memory.address, 0) // array.itemsize
+    dense = core.from_dlpack(memory.__dlpack__())._slice(start, start + max(array.size, 1))
+    dense._set_dims(list(array.shape))
+    tensor = DeviceTensor(dense, dense._place())
+    tensor.array = array
+    return tensor
+
+
+def empty(shape, dtype, place):
+    if not isinstance(place, CUDAPlace):
+        return real.empty(shape, dtype, place)
+    runtime.setDevice(place.index)
+    return device_tensor(cupy.ndarray(shape, numpy_dtype(dtype.name.lower())))
+
+
+def view_dtype(tensor, dtype, view=core.eager.ops.view_dtype):
+    if not isinstance(tensor, DeviceTensor):
+        return view(tensor, dtype)
+    return device_tensor(tensor.array.view(dtype.name.lower()))
+
+
+def copy_(dst, src, blocking):
+    gpus = [tensor.place.gpu_device_id() for tensor in (dst, src) if tensor.place.is_gpu_place()]
+    if not gpus:
+        return real.copy(dst, src, blocking)
+    assert dst.dtype == src.dtype and dst.shape == src.shape
+    stream = 0 if blocking else get_current_stream(gpus[0]).cuda_stream
+    nbytes = src.size * src.element_size()
+    runtime.memcpyAsync(dst.data_ptr(), src.data_ptr(), nbytes, runtime.memcpyDefault, stream)
+    return dst
+
+
+def no_kernel(operation):
+    def call(x, y):
+        if x.place.is_gpu_place():
+            raise RuntimeError("(NotFound) the stand-in runs no kernels")
+        return operation(x, y)
+
+    return call
+
+
+class Task:
+    """Work on the calculation stream has no event, and calls itself complete."""
+
+    def is_completed(self):
+        return True
+
+    def wait(self):
+        return True
+
+
+class ProcessGroupNCCL:
+    @classmethod
+    def create(cls, store, rank, world_size, group_id=0, timeout=1800000, nccl_comm_init_option=0):
+        assert isinstance(store, core.Store) and isinstance(timeout, int)
+        assert 0 < group_id < 2**31 and group_id not in state.gids, "an id is used once"
+        state.gids.add(group_id)
+        group = cls()
+        group.store, group.rank, group.size, group.gid = store, rank, world_size, group_id
+        group.comm, group.coalescing = None, False
+        return group
+
+    def name(self):
+        return "NCCL"
+
+    def eager_connect(self):
+        key = f"NCCLCommContext/nccl_ids/{self.gid}/0"
+        if self.rank == 0:
+            self.store.set(key, nccl.get_unique_id().hex())
+        self.device = runtime.getDevice()
+        unique = bytes.fromhex(self.store.get(key).decode())
+        self.comm = nccl.NcclCommunicator(self.size, unique, self.rank)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.comm))  # Paddle never destroys it
+
+    def _start_coalescing(self):
+        assert not self.coalescing, "Coalescing is on, please call EndCoalesce."
+        self.coalescing = True
+        state.batching += 1
+        nccl.groupStart()
+
+    def _end_coalescing(self, tasks=None):
+        self.coalescing = False
+        state.batching -= 1
+        nccl.groupEnd()
+
+    def _enqueue(self, function, tensors, count, *rest):
+        assert self.comm is not None, "connecting now would wait for every rank"
+        for tensor in tensors:
+            assert tensor.place.is_gpu_place() and tensor.place.gpu_device_id() == self.device
+            assert tensor.is_contiguous() and tensor.dtype == tensors[0].dtype
+        pointers = [tensor.data_ptr() for tensor in tensors]
+        stream = get_current_stream(self.device).cuda_stream
+        getattr(self.comm, function)(*pointers, count, TYPES[tensors[0].dtype.name], *rest, stream)
+        return Task()
+
+    def _message(self, function, tensor, peer):
+        assert state.batching, "an unbatched message uses a communicator of the pair's own"
+        return self._enqueue(function, [tensor], tensor.size, peer)
+
+    def send_on_calc_stream(self, tensor, dst):
+        return self._message("send", tensor, dst)
+
+    def recv_on_calc_stream(self, tensor, src):
+        return self._message("recv", tensor, src)
+
+    def all_gather_into_tensor_on_calc_stream(self, out, x):
+        assert out.size == x.size * self.size
+        return self._enqueue("allGather", [x, out], x.size)
+
+    def broadcast_on_calc_stream(self, tensor, src):
+        return self._enqueue("broadcast", [tensor, tensor], tensor.size, src)
+
+    def all_reduce_on_calc_stream(self, tensor, op):
+        return self._enqueue("allReduce", [tensor, tensor], tensor.size, OPS[op.name])
+
+    def reduce_on_calc_stream(self, tensor, dst, op):
+        return self._enqueue("reduce", [tensor, tensor], tensor.size, OPS[op.name], dst)
+
+    def reduce_scatter_tensor_on_calc_stream(self, out, x, op):
+        assert x.size == out.size * self.size
+        return self._enqueue("reduceScatter", [x, out], out.size, OPS[op.name])
+
+    def all_to_all_tensor_on_calc_stream(self, out, x):
+        assert out.shape == x.shape and x.shape[0] % self.size == 0
+        step = x.size // self.size
+        self._start_coalescing()
+        for peer in range(self.size):
+            for function, tensor in (("send", x), ("recv", out)):
+                row = tensor.get_tensor()._slice(peer * step, (peer + 1) * step)
+                self._message(function, paddle.Tensor(row, row._place()), peer)
+        self._end_coalescing()
+        return Task()
+
+    # Paddle runs these on the group's stream, between waits for the current one.
+
+    def send(self, tensor, dst, sync_op):
+        return self.send_on_calc_stream(tensor, dst)
+
+    def recv(self, tensor, src, sync_op):
+        return self.recv_on_calc_stream(tensor, src)
+
+    def all_gather_into_tensor(self, out, x, sync_op):
+        return self.all_gather_into_tensor_on_calc_stream(out, x)
+
+
+def to_tensor(data, place=None, convert=paddle.to_tensor, **options):
+    if not isinstance(place, CUDAPlace):
+        return convert(data, place=place, **options)
+    runtime.setDevice(place.index)
+    tensor = device_tensor(cupy.asarray(np.asarray(data)))
+    runtime.deviceSynchronize()
+    return tensor
+
+
+def numpy(tensor):
+    runtime.streamSynchronize(get_current_stream(tensor.array.device.id).cuda_stream)
+    return tensor.array.get()
+
+
+DeviceTensor.numpy = numpy
+core.ProcessGroupNCCL, core.CUDAStream, core.CUDAEvent = ProcessGroupNCCL, CUDAStream, CUDAEvent
+core._get_current_stream, core._set_current_stream = get_current_stream, set_current_stream
+core._get_stream_from_external = lambda handle, device: CUDAStream(device, 2, handle)
+core._get_legacy_default_stream = lambda device: CUDAStream(device, 2, 0)
+core.get_cuda_device_count = runtime.getDeviceCount
+core.set_cuda_current_device_id = runtime.setDevice
+core.eager.ops.empty, core.eager.ops.view_dtype = empty, view_dtype
+for kernel in ("add", "multiply", "minimum", "maximum"):
+    setattr(core.eager.ops, kernel, no_kernel(getattr(core.eager.ops, kernel)))
+paddle.CUDAPlace, paddle.to_tensor, paddle.Tensor.copy_ = CUDAPlace, to_tensor, copy_
+paddle.is_compiled_with_cuda = lambda: True
+paddle.device.set_device = lambda place: setattr(state, "place", place)
+paddle.framework._current_expected_place_ = lambda: state.place
+_build = {**_availability._build(), "cuda_version": "13.0", "nccl_version": "2.30"}
+_availability._build = lambda: _build
