@@ -47,6 +47,7 @@ def _peak(action: Action) -> tuple[int, Any]:
 
 def memory(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
     with anycomm.init(job["backend"]) as comm:
+        _task(comm, "all_gather", 1 << 10)  # the data's own imports are not the collective's
         # Once, so that scratch which one operation keeps still counts against the next.
         idle = _field(_STATUS, "VmRSS")
         for op, nbytes in job["points"]:

@@ -125,7 +125,9 @@ def _check_files(json: Path | None, csv: Path | None) -> None:
             raise UsageError(f"can't write {path}: it is a folder; name a file")
         if not path.parent.is_dir():
             raise UsageError(f"can't write {path}: there is no folder {path.parent}")
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
+        replaced = path.is_file() or not path.exists()  # by a draft beside it
+        needed = [path] * path.exists() + [path.resolve().parent] * replaced
+        if not all(os.access(each, os.W_OK) for each in needed):
             raise UsageError(f"can't write {path}: permission denied")
 
 

@@ -296,19 +296,22 @@ class Run(_Record):
         return cls.from_json(data, str(path))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the JSON file. A failure halfway leaves an earlier file as it was."""
-        text = json.dumps(self.to_json(), allow_nan=False) + "\n"
-        target = Path(path)
-        if target.exists() and not target.is_file():  # /dev/stdout, or a pipe
-            target.write_text(text)
-            return
-        target = target.resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
-        try:
-            draft.write_text(text)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_file(path, f"{json.dumps(self.to_json(), allow_nan=False)}\n".encode())
+
+
+def write_file(path: str | os.PathLike[str], data: bytes) -> None:
+    """A failure halfway leaves an earlier file as it was."""
+    target = Path(path)
+    if target.exists() and not target.is_file():  # /dev/stdout, or a pipe
+        target.write_bytes(data)
+        return
+    target = target.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def series(results: Iterable[Result]) -> dict[SeriesKey, list[Result]]:

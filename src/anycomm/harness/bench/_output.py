@@ -1,5 +1,6 @@
 """What the first rank shows and saves while the benchmark runs."""
 
+import io
 import os
 import sys
 import time
@@ -14,7 +15,7 @@ from anycomm.harness.bench import _sweep
 from anycomm.harness.bench._nccl_text import nccl_text
 from anycomm.harness.bench._table import Look, table
 from anycomm.harness.bench._verdicts import UNITS, warnings
-from anycomm.harness.results import Run, write_csv
+from anycomm.harness.results import Run, write_csv, write_file
 
 _SAVING_SHARE = 0.02  # of the time
 
@@ -96,8 +97,9 @@ class Output:
         if self.json and wanted(self.json):
             run.save(self.json)
         if self.csv and wanted(self.csv):
-            with self.csv.open("w", newline="") as file:
-                write_csv(run.results, file)
+            text = io.StringIO(newline="")
+            write_csv(run.results, text)
+            write_file(self.csv, text.getvalue().encode())
 
     def close(self, run: Run) -> None:
         """Save and show what there is, however the run ended."""
