@@ -5,6 +5,7 @@ import pytest
 
 import anycomm
 import ranks
+import standin
 from anycomm import _arrays
 from launched import attempt
 
@@ -51,3 +52,12 @@ def test_a_wrong_order_and_a_late_rank_are_named_everywhere():
         assert disorder[:2] == ("CommError", [1])
         assert "[2, 1, 0]" in disorder[2]
         assert lateness[:2] == ("CommTimeoutError", [2])
+
+
+def on_a_gpu():
+    with anycomm.init("cupy-nccl") as comm:
+        return anycomm.preflight(comm).devices
+
+
+def test_it_runs_on_the_communicators_simulated_gpu():
+    assert ranks.values(on_a_gpu, 2, env=standin.env()) == [("cuda:0", "cuda:1")] * 2

@@ -93,3 +93,11 @@ def test_the_default_backends_suit_the_launcher(monkeypatch):
         relaunch(2, [])
     with pytest.raises(UsageError, match="--device"):
         choose_backends(None, "GPU 0")
+
+
+def test_a_rank_on_another_host_says_what_it_lacks():
+    job = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    line = [*ANYCOMM, "doctor", "--backend", "nope"]
+    done = ranks.command(line, env={**job, "ANYCOMM_ADDR": "head.invalid:1"})
+    assert done.returncode == 2
+    assert "rank 1: there is no backend named 'nope'" in done.stderr

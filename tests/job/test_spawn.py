@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -98,3 +99,24 @@ def test_ranks_and_their_children_die_with_the_launcher(backend, number):
         limit = time.monotonic() + 20
         while ranks.tagged(env["ANYCOMM_TEST_TAG"]) and time.monotonic() < limit:
             time.sleep(0.1)
+
+
+def test_ctrl_z_stops_the_ranks_until_the_launcher_goes_on():
+    def becomes(pid, stopped):
+        limit = time.monotonic() + 20
+        while ("State:\tT" in Path(f"/proc/{pid}/status").read_text()) != stopped:
+            assert time.monotonic() < limit
+            time.sleep(0.02)
+
+    argv = ["env", "--default-signal", *RUN, "-n", "1", "sh", "-c", "sleep 0.5; echo $$; read x"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with ranks.sandbox() as env, subprocess.Popen(argv, env=env, **pipes) as job:
+        rank = int(job.stdout.readline())
+        job.send_signal(signal.SIGTSTP)
+        try:
+            becomes(job.pid, stopped=True)
+            becomes(rank, stopped=True)
+        finally:
+            job.send_signal(signal.SIGCONT)
+        job.communicate(b"rank 0 has the input\n", timeout=30)
+        assert job.returncode == 0

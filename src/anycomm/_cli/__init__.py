@@ -10,7 +10,7 @@ import anycomm
 from anycomm._cli.backends import backends
 from anycomm._cli.bench import bench
 from anycomm._cli.check import check
-from anycomm._cli.common import UsageError, fail
+from anycomm._cli.common import UsageError, fail, speaks_for_another_host
 from anycomm._cli.doctor import doctor
 from anycomm._cli.report import compare, report
 from anycomm._cli.run import run
@@ -43,8 +43,11 @@ def main() -> NoReturn:
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="anycomm", standalone_mode=False)
         sys.stdout.flush()
-    except (UsageError, anycomm.BackendUnavailableError, LaunchError) as error:
+    except (UsageError, LaunchError) as error:
         fail(str(error), 2)
+    except anycomm.BackendUnavailableError as error:
+        # One that names ranks came from `init`, so rank 0 has it too.
+        fail(str(error), 2, every_rank=not error.ranks and speaks_for_another_host())
     except anycomm.CommError as error:
         fail(f"{type(error).__name__}: {error}", 1, every_rank=True)
     except (KeyboardInterrupt, typer.Abort):

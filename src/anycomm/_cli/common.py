@@ -11,6 +11,7 @@ from typing import NoReturn
 from anycomm._errors import BackendUnavailableError
 from anycomm._job import spawn
 from anycomm._job.launch import ALONE, LaunchError, detect
+from anycomm._job.network import is_loopback
 from anycomm.plugin._hooks import BackendInfo, Launch
 from anycomm.plugin._registry import registry, why_unavailable
 
@@ -37,8 +38,17 @@ def let_rank_0_finish() -> bool:
     launch = _launch()
     if launch.rank == 0 or launch.launcher not in _IMPATIENT:
         return False
+    if "mpi4py.MPI" in sys.modules:  # then MPI_Finalize does the waiting
+        return False
     time.sleep(10)
     return True
+
+
+def speaks_for_another_host() -> bool:
+    """Whether this rank must itself say what its host lacks, as rank 0's host may have it."""
+    launch = _launch()
+    local = launch.address is not None and is_loopback(launch.address[0])
+    return not (local or launch.local_size == launch.size or launch.local_rank)
 
 
 def _launch() -> Launch:

@@ -30,7 +30,7 @@ def doctor(
     if not timeout > 0:
         raise UsageError(f"--timeout must be a positive number of seconds, not {timeout:g}")
     try:
-        rank = detect().rank
+        launcher, rank, *_ = detect()
     except LaunchError as error:
         fail(f"fault (launcher): {error}", 1)
     if json_file and rank == 0 and (json_file.is_dir() or not os.access(json_file.parent, os.W_OK)):
@@ -44,7 +44,9 @@ def doctor(
     from anycomm.harness import doctor_view
     from anycomm.harness.doctor import diagnose
 
-    console = Console(highlight=False, quiet=rank != 0)
+    # Open MPI gives its ranks a terminal even when its own output goes to a file.
+    unsure = launcher == "openmpi" and "TTY_COMPATIBLE" not in os.environ
+    console = Console(highlight=False, quiet=rank != 0, force_terminal=False if unsure else None)
     with console.status("waiting for the other ranks") as spinner:
         diagnosis = diagnose(
             [info.name for info in backends],

@@ -35,8 +35,15 @@ def meet(launch: Launch, start_hub: StartHub, timeout: float) -> Meeting:
     """This rank's socket to the hub, and the secret. Collective over the launcher's ranks."""
     number, deadline = next(_inits), Deadline(timeout)
     named = bool(os.environ.get("ANYCOMM_ADDR"))
-    one_host = launch.local_size == launch.size and not named
-    if not one_host and not named:
+    several_hosts = launch.local_size not in (None, launch.size)
+    address, hint = launch.address, ""
+    if address and network.is_loopback(address[0]) and not several_hosts:
+        if launch.local_size is None:
+            hint = f"{address[0]} reaches only this host, so a job on several needs another address"
+        address = None
+    elif launch.local_size == launch.size and not named:
+        address = None
+    elif not named:
         broadcast: Broadcast | None = registry().hook.anycomm_rendezvous(launch=launch)
         if broadcast is not None:
             return _meet_by_card(
@@ -45,16 +52,11 @@ def meet(launch: Launch, start_hub: StartHub, timeout: float) -> Meeting:
                 start_hub,
                 deadline,
             )
-    address, hint = None if one_host else launch.address, ""
-    several_hosts = launch.local_size not in (None, launch.size)
     if several_hosts and address is None:
         raise CommError(
             "this job spans hosts, but nothing says where its ranks meet: set ANYCOMM_ADDR="
             "host:port to rank 0's on every rank or, under mpirun, install mpi4py"
         )
-    if address and network.is_loopback(address[0]) and not several_hosts:
-        hint = f"{address[0]} reaches only this host, so a job on several needs another address"
-        address = None
     name = _door_name(f"{launch.job}/{number}")
     # Hosts may spell the address differently, and count restarts differently.
     job = launch.job if launch.launcher in ("slurm", "openmpi", "anycomm") else ""

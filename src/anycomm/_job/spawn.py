@@ -100,6 +100,15 @@ class Ranks:
         for process in self._processes if self._result is None else ():
             os.kill(process.pid, number)
 
+    def suspend(self, number: int) -> None:
+        """Ctrl-Z: stop the job and this process, until the shell continues this one."""
+        for action in (signal.SIGSTOP, signal.SIGCONT):
+            for pid in reaper.members({process.pid for process in self._processes}):
+                with contextlib.suppress(OSError):
+                    os.kill(pid, action)
+            if action == signal.SIGSTOP:
+                os.kill(os.getpid(), action)
+
     def kill(self) -> None:
         """End every process of the job. May be repeated."""
         if self._result is not None:
@@ -235,6 +244,7 @@ def _environment(n: int, extra: Mapping[str, str]) -> dict[str, str]:
 def _signals_go_to(ranks: Ranks) -> Iterator[None]:
     actions = dict.fromkeys((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), ranks.interrupt)
     actions |= dict.fromkeys((signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT), ranks.forward)
+    actions[signal.SIGTSTP] = ranks.suspend
     previous = {}
     if threading.current_thread() is threading.main_thread():
         for number in actions:

@@ -5,7 +5,7 @@ import os
 import platform
 import socket
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
 from typing import NamedTuple
 
@@ -76,27 +76,19 @@ def diagnose(
     seen = {launch.rank: probe(launch, launch.local_size not in (None, launch.size))}
     trials: list[Trial] = []
     # Ranks may differ in what they have installed, so they first meet on what all of them have.
-    try:
-        with anycomm.init(backends[0] if named else None, timeout=timeout, device=device) as comm:
-            everyone = comm.all_gather_object(ranks[0])
-            several_hosts = len({facts.place for facts in everyone}) > 1
-            seen = dict(enumerate(comm.all_gather_object(probe(launch, several_hosts))))
-            ranks = everyone
-    except anycomm.CommError as error:
-        refused = named and isinstance(error, anycomm.BackendUnavailableError)
-        status = "unavailable" if refused else "failed"
-        trials.append(Trial(backends[0] if named else "start-up", status, _tell(error)))
-    else:
-        lost = False
-        for name in dict.fromkeys(name for facts in ranks for name in facts.backends):
-            if lost:
-                trials.append(Trial(name, "skipped", "a rank was lost before its turn"))
-            elif several_hosts and not named and _reaches_one_host(name):
-                trials.append(Trial(name, "skipped", "it reaches one host, and the job spans more"))
-            else:
-                progress(name)
-                trial, lost = _try(name, named, device, timeout)
-                trials.append(trial)
+    for first in backends if named else [None]:
+        try:
+            with anycomm.init(first, timeout=timeout, device=device) as comm:
+                everyone = comm.all_gather_object(ranks[0])
+                several_hosts = len({facts.place for facts in everyone}) > 1
+                seen = dict(enumerate(comm.all_gather_object(probe(launch, several_hosts))))
+        except anycomm.CommError as error:
+            trials.append(_failure(first or "start-up", named, error))
+            if trials[-1].status == "failed":
+                break
+        else:
+            ranks, trials = everyone, list(_trials(everyone, named, device, timeout, progress))
+            break
     findings: dict[Finding, list[int]] = defaultdict(list)
     for rank, found in seen.items():
         for finding in found:
@@ -110,20 +102,35 @@ def usual(tables: Sequence[dict[str, str]]) -> dict[str, str | None]:
     return {key: Counter(table.get(key) for table in tables).most_common(1)[0][0] for key in keys}
 
 
-def _try(name: str, named: bool, device: str | None, timeout: float) -> tuple[Trial, bool]:
-    """The trial, and whether a rank is gone for good."""
-    try:
-        with anycomm.init(name, timeout=timeout, device=device) as comm:
-            report = anycomm.preflight(comm, timeout=timeout)
-    except anycomm.CommError as error:
-        refused = named and isinstance(error, anycomm.BackendUnavailableError)
-        trial = Trial(name, "unavailable" if refused else "failed", _tell(error))
-        return trial, isinstance(error, anycomm.PeerLostError)
-    return Trial(name, "passed", devices=report.devices), False
+def _trials(
+    ranks: Sequence[Facts],
+    named: bool,
+    device: str | None,
+    timeout: float,
+    progress: Callable[[str], None],
+) -> Iterator[Trial]:
+    several_hosts = len({facts.place for facts in ranks}) > 1
+    lost = False
+    for name in dict.fromkeys(name for facts in ranks for name in facts.backends):
+        if lost:
+            yield Trial(name, "skipped", "a rank was lost before its turn")
+        elif several_hosts and not named and _reaches_one_host(name):
+            yield Trial(name, "skipped", "it reaches one host, and the job spans more")
+        else:
+            progress(name)
+            try:
+                with anycomm.init(name, timeout=timeout, device=device) as comm:
+                    report = anycomm.preflight(comm, timeout=timeout)
+            except anycomm.CommError as error:
+                lost = isinstance(error, anycomm.PeerLostError)
+                yield _failure(name, named, error)
+            else:
+                yield Trial(name, "passed", devices=report.devices)
 
 
-def _tell(error: anycomm.CommError) -> str:
-    return f"{type(error).__name__}: {error}"
+def _failure(name: str, named: bool, error: anycomm.CommError) -> Trial:
+    refused = named and isinstance(error, anycomm.BackendUnavailableError)
+    return Trial(name, "unavailable" if refused else "failed", f"{type(error).__name__}: {error}")
 
 
 def _reaches_one_host(name: str) -> bool:

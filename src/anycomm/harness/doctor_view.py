@@ -16,7 +16,7 @@ _STYLES = {"passed": "green", "skipped": "dim", "failed": "bold red", "unavailab
 
 def show(diagnosis: Diagnosis, console: Console) -> None:
     size, hosts = diagnosis.size, len({facts.place for facts in diagnosis.ranks})
-    where = f" on {hosts} host{'s' * (hosts > 1)}" if diagnosis.met else ", which never met"
+    where = f" on {hosts} host{'s' * (hosts > 1)}" if diagnosis.met else ", not all seen"
     console.print(f"{size} rank{'s' * (size > 1)}{where}; launcher: {diagnosis.launcher}\n")
     console.print(_ranks(diagnosis))
     console.print()
