@@ -52,7 +52,7 @@ class Adoption(NamedTuple):
     """The backend that matches the group's library."""
     device: str | None
     all_gather: Callable[[bytes], list[bytes]]
-    """Gathers through the group. Called only during `adopt`, on another thread, with equal lengths."""
+    """Gathers through the group. Only `adopt` calls it, on a thread, with equal lengths."""
 
 
 class Launch(NamedTuple):
