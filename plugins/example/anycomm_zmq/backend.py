@@ -34,7 +34,8 @@ class ZmqBackend(Backend):
         self.inbox = self.context.socket(zmq.PULL)
         self.inbox.bind(f"tcp://{bootstrap.address}:*")
         self.key = secrets.token_bytes(16)  # anyone can reach the port, but only peers know this
-        cards = bootstrap.all_gather(self.key + self.inbox.last_endpoint)
+        endpoint = self.inbox.getsockopt_string(zmq.LAST_ENDPOINT)
+        cards = bootstrap.all_gather(self.key + endpoint.encode())
         self.peers = [(card[:16], card[16:].decode()) for card in cards]
         self.outboxes: dict[int, zmq.Socket[bytes]] = {}
         self.arrived: list[deque[zmq.Frame]] = [deque() for _ in range(size)]

@@ -29,7 +29,7 @@ def build(backend: str, worlds: Sequence[Settings], huge: bool) -> Callable[...,
     def test(request: pytest.FixtureRequest, referee: Referee, case: Case | None) -> None:
         if referee not in outcomes:
             outcomes[referee] = set()
-            request.config.add_cleanup(referee.dismiss)
+            request.config.add_cleanup(referee.dismiss)  # type: ignore[arg-type]
         if case is None:
             if fault := referee.dismiss():
                 pytest.fail(fault, pytrace=False)

@@ -26,7 +26,7 @@ def values(
     # Near enough to 1 that a product over any number of ranks fits float16.
     parts = rng.uniform(-1, 1, (2, count))
     real = np.copysign(1 + parts[0] / max(2, size / 4), parts[1])
-    return (real + 1j * parts[1] if kind.kind == "c" else real).astype(kind).reshape(shape)
+    return np.asarray(real + 1j * parts[1] if kind.kind == "c" else real, kind).reshape(shape)
 
 
 def bound(terms: Sequence[Array], reduction: str | None) -> Array | None:
