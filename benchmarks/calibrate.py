@@ -34,7 +34,7 @@ def agrees_with_mpi4py(comm: Any, say: Any) -> bool:
             library = run.results[0].baseline
             assert library and library.time_us, "the mpi backend gave no baseline"
             ours.append(library.time_us)
-            limits = ["-m", str(size), "-n", str(size), "--loop-large", "200"]
+            limits = ["-m", str(size), "-n", str(size), "--loop", "2000", "--loop-large", "200"]
             ((_, mean, deviation),) = comm.broadcast_object(pingpong(MPI.COMM_WORLD, limits, False))
             theirs.append(mean * 1e6)
             deviations.append(deviation * 1e6)

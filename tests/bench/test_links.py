@@ -26,6 +26,12 @@ def test_noise_names_nothing():
     assert late_ranks(noisy(np.full(4, 100.0)))[1] == []
 
 
+def test_a_few_samples_name_nothing():
+    times = noisy(np.array([[0, 900], [100, 0.0]]))
+    assert slow_links(times[:6], ["a", "a"]) == ([(0, 1)], [])
+    assert slow_links(times[:5], ["a", "a"]) == ([], [])
+
+
 def test_a_network_is_compared_with_the_network():
     hosts = np.array(list("aabb"))
     times = np.where(hosts == hosts[:, None], 10.0, 200.0)

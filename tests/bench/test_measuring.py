@@ -254,7 +254,7 @@ class Dawdler:
 def late_rank(patch):
     control = _session._control
     patch.setattr(_session, "_control", lambda *args: Dawdler(control(*args)))
-    return bench("shm", op="matrix", sizes="1K", iters=3, warmup=0).results[0]
+    return bench("shm", op="matrix", sizes="1K", iters=6, warmup=0).results[0]
 
 
 def test_the_matrix_tells_a_late_rank_from_a_slow_link(four):

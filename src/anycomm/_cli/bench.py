@@ -118,6 +118,8 @@ def _check_output(layout: str, unit: str, min_busbw: float | None, settings: "Se
 
 def _check_files(json: Path | None, csv: Path | None) -> None:
     """Now, and not after an hour of measuring."""
+    from anycomm.harness.results import is_stream
+
     if json and csv and json.resolve() == csv.resolve():
         raise UsageError(f"--json and --csv both name {json}; give each a file of its own")
     for path in filter(None, (json, csv)):
@@ -125,7 +127,7 @@ def _check_files(json: Path | None, csv: Path | None) -> None:
             raise UsageError(f"can't write {path}: it is a folder; name a file")
         if not path.parent.is_dir():
             raise UsageError(f"can't write {path}: there is no folder {path.parent}")
-        replaced = path.is_file() or not path.exists()  # by a draft beside it
+        replaced = not is_stream(path)  # by a draft beside it
         needed = [path] * path.exists() + [path.resolve().parent] * replaced
         if not all(os.access(each, os.W_OK) for each in needed):
             raise UsageError(f"can't write {path}: permission denied")

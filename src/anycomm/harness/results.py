@@ -299,11 +299,18 @@ class Run(_Record):
         write_file(path, f"{json.dumps(self.to_json(), allow_nan=False)}\n".encode())
 
 
+def is_stream(path: Path) -> bool:
+    """Whether it can only be written once, and not replaced: a pipe, a device or an open file."""
+    inherited = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    return inherited or (path.exists() and not path.is_file())
+
+
 def write_file(path: str | os.PathLike[str], data: bytes) -> None:
     """A failure halfway leaves an earlier file as it was."""
     target = Path(path)
-    if target.exists() and not target.is_file():  # /dev/stdout, or a pipe
-        target.write_bytes(data)
+    if is_stream(target):
+        with target.open("ab") as file:
+            file.write(data)
         return
     target = target.resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from anycomm.harness.operations import Array
+from anycomm.harness.statistics import ENOUGH
 
 # A link is slow if even its quick samples take this much longer than a typical link's median.
 _SLOW_FACTOR = 1.75
@@ -33,6 +34,8 @@ def clock_offsets(apparent: Array, clocks: Sequence[str]) -> Array:
 
 def slow_links(times: Array, hosts: Sequence[str]) -> tuple[list[tuple[int, int]], list[int]]:
     """The slow links and the slow ranks, from `times[sample, source, destination]` in µs."""
+    if len(times) < ENOUGH:
+        return [], []
     size = len(hosts)
     others = ~np.eye(size, dtype=bool)
     local = np.equal.outer(np.array(hosts), np.array(hosts))

@@ -15,7 +15,7 @@ from anycomm.harness.bench import _sweep
 from anycomm.harness.bench._nccl_text import nccl_text
 from anycomm.harness.bench._table import Look, table
 from anycomm.harness.bench._verdicts import UNITS, warnings
-from anycomm.harness.results import Run, write_csv, write_file
+from anycomm.harness.results import Run, is_stream, write_csv, write_file
 
 _SAVING_SHARE = 0.02  # of the time
 
@@ -92,7 +92,7 @@ class Output:
 
     def _save(self, run: Run, *, regular_only: bool = False) -> None:
         def wanted(path: Path) -> bool:
-            return not regular_only or path.is_file() or not path.exists()
+            return not regular_only or not is_stream(path)
 
         if self.json and wanted(self.json):
             run.save(self.json)

@@ -10,7 +10,7 @@ from rich.text import Text
 from anycomm.harness.bench._sizes import size_text
 from anycomm.harness.bench._verdicts import UNITS, Standing, standing
 from anycomm.harness.results import Matrix, Result
-from anycomm.harness.statistics import Ratio
+from anycomm.harness.statistics import ENOUGH, Ratio
 
 _GAP = "   "
 _LARGEST_GRID = 16
@@ -211,6 +211,8 @@ def _matrices(name: str, points: Sequence[Result], look: Look) -> Iterator[Text]
     found = [(size, text) for size, each in surveyed for text in _findings(each, look)]
     for size, text in found:
         yield Text(f"{name} at {look.size(size)}: {text}", "bold red")
-    if not found:
+    if any(len(point.samples_us or ()) < ENOUGH for point in points if point.matrix):
+        yield Text(f"{name}: too few samples to judge the links; it takes {ENOUGH}")
+    elif not found:
         yield Text(f"{name}: no slow link and no late rank")
     yield Text()
