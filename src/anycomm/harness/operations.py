@@ -76,7 +76,9 @@ def _others(size: int) -> float:
 
 
 def _shift(comm: Any, x: Any, out: Any, at: Where, **options: Any) -> Any:
-    return comm.exchange([(x, (at.rank + 1) % at.size)], [(out, (at.rank - 1) % at.size)], **options)
+    return comm.exchange(
+        [(x, (at.rank + 1) % at.size)], [(out, (at.rank - 1) % at.size)], **options
+    )
 
 
 _ROWS = (
