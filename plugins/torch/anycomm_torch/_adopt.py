@@ -55,7 +55,7 @@ def _group(group: Any, wanted: Any) -> Adoption:
         parts = [torch.empty_like(mine) for _ in range(group.size())]
         work = dist.all_gather(parts, mine, group, async_op=True)
         while not work.is_completed():  # `wait` ignores Ctrl-C
-            time.sleep(0.001)
+            time.sleep(0.002)
         work.wait()
         return [part.cpu().numpy().tobytes() for part in parts]
 

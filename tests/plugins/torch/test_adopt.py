@@ -76,6 +76,8 @@ def accelerated(file):
 
     if file:
         join(file)  # Accelerate's own store would listen on every interface
+    else:
+        del os.environ["LOCAL_RANK"]  # as with no launcher
     accelerator = Accelerator(cpu=True)
     anycomm.preflight(accelerator)
     adopted = members(accelerator)

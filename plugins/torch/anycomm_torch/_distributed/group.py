@@ -75,6 +75,8 @@ def _reads(op: str) -> Callable[[Method], Method]:
 class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
     """The methods' names and arguments are torch's, and its C++ calls them too."""
 
+    supports_coalescing = supports_splitting = False
+
     def __init__(self, store: Any, communicator: anycomm.Communicator) -> None:
         super().__init__(communicator.rank, communicator.size)
         self._store = store
@@ -99,6 +101,10 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    def _get_backend(self, device: Any) -> Any:
+        # From torch 2.14, batch_isend_irecv asks it whether it can coalesce.
+        return self if device.type == "cpu" else super()._get_backend(device)
 
     def get_group_store(self) -> Any:
         return self._store

@@ -1,0 +1,36 @@
+"""The torch plugin on two hosts, made of network namespaces."""
+
+import os
+
+import pytest
+
+import anycomm
+import anycomm_torch
+import launched
+from hosts import NAMES, two_hosts
+
+
+def spanning():
+    import torch
+    import torch.distributed as dist
+
+    anycomm_torch.register()
+    dist.init_process_group("anycomm")
+    rank = dist.get_rank()
+    alone = [dist.new_group([member]) for member in range(2)][rank]
+    backends = [group.communicator.backend for group in (dist.group.WORLD, alone)]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    model(torch.tensor([2.0 + 2 * rank])).backward()
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    with pytest.raises(anycomm.CommError, match="absent0"):
+        anycomm.adopt(dist.group.WORLD)
+    dist.destroy_process_group()
+    return [backends, model.module.weight.grad.item()]
+
+
+def test_a_group_across_hosts_runs_on_gloo_and_obeys_its_interface_variable():
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": NAMES[0], "MASTER_PORT": 29500}
+    with two_hosts() as hosts:
+        lines = [[*hosts.on(rank), *launched.python(RANK=rank, **job)] for rank in range(2)]
+        assert launched.values(lines, spanning) == [[["torch-gloo", "shm"], 3.0]] * 2
