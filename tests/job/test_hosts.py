@@ -204,14 +204,14 @@ def test_doctor_finds_a_wrong_interface_and_marks_the_difference(hosts):
 @pytest.mark.parametrize("backends", [("mpi",), GLOOS], ids=["mpirun", "plain variables"])
 @pytest.mark.parametrize(
     "only",
-    ["values", pytest.param("", marks=[pytest.mark.slow, pytest.mark.timeout(3600)])],
+    ["move.values.*", pytest.param("", marks=[pytest.mark.slow, pytest.mark.timeout(3600)])],
     ids=["part", "whole"],
 )
 def test_conformance_on_two_hosts_of_two_ranks(hosts, backends, only):
     lines = mpirun(hosts, 2) if "mpi" in backends else plain(hosts, [0, 0, 1, 1])
     file = hosts.folder / "check.json"
     check = [*ANYCOMM, "check", "--backend", ",".join(backends), "--json", file]
-    subset = ["-k", only, "-k", "out.alias.*", "--array", "numpy"] if only else []
+    subset = ["-k", only, "-k", "out.alias.all_reduce", "--array", "numpy"] if only else []
     with launched.commands([[*line, *check, *subset] for line in lines]) as job:
         assert not any(job.wait(300 if only else 3500)), job.output()
     results = json.loads(file.read_text())["results"]
