@@ -12,8 +12,9 @@ import cupy
 import numpy as np
 from cupy.cuda import nccl, runtime
 
+from anycomm._arrays import adapter_named
 from anycomm._dtypes import numpy_dtype
-from anycomm.plugin import Buffer
+from anycomm.plugin import Buffer, Device
 from anycomm_paddle import _availability
 from anycomm_paddle._library import core, paddle
 
@@ -99,11 +100,19 @@ def device_tensor(array):
     return tensor
 
 
+def allocating(place):
+    """Paddle's allocator ties memory to Paddle's current stream."""
+    runtime.setDevice(place.index)
+    return adapter_named("cupy").using(
+        Device(f"cuda:{place.index}"), get_current_stream(place.index).cuda_stream
+    )
+
+
 def empty(shape, dtype, place):
     if not isinstance(place, CUDAPlace):
         return real.empty(shape, dtype, place)
-    runtime.setDevice(place.index)
-    return device_tensor(cupy.ndarray(shape, numpy_dtype(dtype.name.lower())))
+    with allocating(place):
+        return device_tensor(cupy.ndarray(shape, numpy_dtype(dtype.name.lower())))
 
 
 def view_dtype(tensor, dtype, view=core.eager.ops.view_dtype):
@@ -239,10 +248,8 @@ class ProcessGroupNCCL:
 def to_tensor(data, place=None, convert=paddle.to_tensor, **options):
     if not isinstance(place, CUDAPlace):
         return convert(data, place=place, **options)
-    runtime.setDevice(place.index)
-    tensor = device_tensor(cupy.asarray(np.asarray(data)))
-    runtime.deviceSynchronize()
-    return tensor
+    with allocating(place):
+        return device_tensor(cupy.asarray(np.asarray(data)))
 
 
 def numpy(tensor):

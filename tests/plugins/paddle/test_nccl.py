@@ -186,7 +186,7 @@ def test_a_deadline_names_the_late_ranks(found):
 @pytest.mark.slow
 def test_conformance(tmp_path):
     argv = [sys.executable, "-m", "anycomm", "check", "-n", 2, "--backend", BACKEND]
-    argv += ["--device", "cuda", "--plugin", "plugins.paddle.doubles"]
+    argv += ["--device", "cuda", "--array", "paddle", "--plugin", "plugins.paddle.doubles"]
     argv += ["--skip", f"strided.*={standin.NO_KERNEL}", "--json", tmp_path / "results.json"]
     result = ranks.command(argv, env=standin.env(), deadline=550)
     assert result.returncode == 0, result.stdout + result.stderr
