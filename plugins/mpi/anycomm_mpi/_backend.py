@@ -30,16 +30,18 @@ class _Requests:
         self.done = done
 
 
-class _InTurn:
-    """Starts each request when the one before has finished."""
+def _in_turn(requests: Iterator[Any]) -> Handle | None:
+    """Starts each call when the one before has finished. Blocking calls give None."""
+    request = None
 
-    def __init__(self, requests: Iterator[Any]) -> None:
-        self._requests, self._request = requests, next(requests)
+    def done() -> bool:
+        nonlocal request
+        if request is not None and not request.Test():
+            return False
+        request = next((started for started in requests if started is not None), None)
+        return request is None
 
-    def done(self) -> bool:
-        while self._request is not None and self._request.Test():
-            self._request = next(self._requests, None)
-        return self._request is None
+    return None if done() else _Requests(done)
 
 
 def _pieces(data: Buffer, nbytes: int) -> list[Buffer]:
@@ -116,12 +118,49 @@ class MpiBackend(Backend):
     def barrier(self, stream: int, block: bool) -> Handle | None:
         return self._call("Barrier", block)
 
+    # All ranks or none must work in place, and a rank can't know what the others do. So all do.
+
     def all_gather(self, x: Buffer, out: Buffer, stream: int, block: bool) -> Handle | None:
-        in_place = x.address == out.address + self.rank * x.nbytes
-        if block and not self._on_device:
-            self._comm.Allgather(_IN_PLACE if in_place else x, out)
+        start = self.rank * x.nbytes
+        if self._on_device:
+            if x.address != out.address + start:
+                row = _bytes(out[start : start + x.nbytes])
+                self._comm.Sendrecv(_bytes(x), self.rank, 0, row, self.rank, 0)
+            return self._call("Allgather", block, _IN_PLACE, _bytes(out))
+        if x.address != out.address + start:
+            memoryview(out)[start : start + x.nbytes] = x
+        if block:
+            self._comm.Allgather(_IN_PLACE, out)
             return None
-        return self._call("Allgather", block, _IN_PLACE if in_place else _bytes(x), _bytes(out))
+        return _Requests(self._comm.Iallgather(_IN_PLACE, out).Test)
+
+    def all_reduce(
+        self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool
+    ) -> Handle | None:
+        kind, op = TYPES[x.dtype], OPS[reduction]
+        if x.address != out.address:
+            memoryview(out)[:] = x
+        if block and x.nbytes <= REDUCTION_BYTES:
+            self._comm.Allreduce(_IN_PLACE, (out, kind), op)
+            return None
+        method = self._comm.Allreduce if block else self._comm.Iallreduce
+        return _in_turn(
+            method(_IN_PLACE, (part, kind), op) for part in _pieces(out, REDUCTION_BYTES)
+        )
+
+    def reduce(
+        self, x: Buffer, out: Buffer | None, reduction: str, root: int, stream: int, block: bool
+    ) -> Handle | None:
+        kind, method = TYPES[x.dtype], self._comm.Reduce if block else self._comm.Ireduce
+
+        def piece(start: int) -> Any:
+            source = x[start : start + REDUCTION_BYTES]
+            target = out and out[start : start + REDUCTION_BYTES]
+            # MPICH reads the in-place marker as an address at any root but 0.
+            given = bytes(source) if out and out.address == x.address else source
+            return method((given, kind), target and (target, kind), OPS[reduction], root)
+
+        return _in_turn(map(piece, range(0, x.nbytes, REDUCTION_BYTES)))
 
     def all_to_all(self, x: Buffer, out: Buffer, stream: int, block: bool) -> Handle | None:
         return self._call("Alltoall", block, _bytes(x), _bytes(out))
@@ -138,49 +177,6 @@ class MpiBackend(Backend):
         self, x: Buffer | None, out: Buffer, root: int, stream: int, block: bool
     ) -> Handle | None:
         return self._call("Scatter", block, _bytes(x), _bytes(out), root)
-
-    def _reduce(
-        self, name: str, x: Buffer, out: Buffer | None, block: bool, *arguments: Any
-    ) -> Handle | None:
-        kind, in_place = TYPES[x.dtype], out is not None and out.address == x.address
-        method = getattr(self._comm, name if block else f"I{name.lower()}")
-        calls = (
-            method(
-                _IN_PLACE if in_place else (x[start : start + REDUCTION_BYTES], kind),
-                out and (out[start : start + REDUCTION_BYTES], kind),
-                *arguments,
-            )
-            for start in range(0, x.nbytes, REDUCTION_BYTES)
-        )
-        if not block:
-            return _InTurn(calls)
-        for _ in calls:
-            pass
-        return None
-
-    def all_reduce(
-        self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool
-    ) -> Handle | None:
-        if not block or x.nbytes > REDUCTION_BYTES:
-            return self._reduce("Allreduce", x, out, block, OPS[reduction])
-        kind = TYPES[x.dtype]
-        source = _IN_PLACE if x.address == out.address else (x, kind)
-        self._comm.Allreduce(source, (out, kind), OPS[reduction])
-        return None
-
-    def reduce(
-        self, x: Buffer, out: Buffer | None, reduction: str, root: int, stream: int, block: bool
-    ) -> Handle | None:
-        if out is not None and out.address == x.address and root != 0:
-            # MPICH reads the in-place marker as an address at any other root.
-            return _InTurn(self._reduce_copies(out, OPS[reduction], root, block))
-        return self._reduce("Reduce", x, out, block, OPS[reduction], root)
-
-    def _reduce_copies(self, out: Buffer, op: Any, root: int, block: bool) -> Iterator[Any]:
-        kind, method = TYPES[out.dtype], self._comm.Reduce if block else self._comm.Ireduce
-        for piece in _pieces(out, REDUCTION_BYTES):
-            source = bytes(piece)
-            yield method((source, kind), (piece, kind), op, root) or MPI.Request()
 
     def reduce_scatter(
         self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool
