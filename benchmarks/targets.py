@@ -25,7 +25,7 @@ from anycomm.harness.statistics import median
 
 _PROGRAMS = {"races": races.races, "memory": large.memory, "linearity": large.linearity}
 _MPICH = Path(__file__).absolute().parent.parent / ".venv-mpich/bin/python"
-_COLUMNS = "  {:<36}{:>10}{:>10}  {:<24}{:<16}{:<9}{:<21} {}"
+_COLUMNS = "  {:<36}{:>10}{:>10}  {:<23} {:<15} {:<9}{:<21} {}"
 
 
 def _be_a_rank(job: dict[str, Any]) -> None:

@@ -50,7 +50,7 @@ def host_room(sharers: int) -> int:
 def device_room(device: Device) -> int | None:
     """The free bytes of the current CUDA device; None where that can't be read."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, AttributeError):
         if device.kind == "cuda":
             read = ctypes.CDLL("libcuda.so.1").cuMemGetInfo_v2
             return None if read(ctypes.byref(free), ctypes.byref(total)) else free.value
