@@ -88,17 +88,25 @@ class Calls:
         elif op == "scatter":
             function, *args = stream.scatter, result, rows(x), name
         else:
+            if op == "reduce" and self._gloo and result is None:  # or it would overwrite x
+                result = paddle.empty_like(source)
             how = getattr(dist.ReduceOp, reduction.upper())
             function, *args = {
                 "all_gather": (stream.all_gather, result, source),
                 "all_to_all": (stream.alltoall, result, source),
                 "broadcast": (stream.broadcast, source, name),
-                # Paddle only reduces in place.
-                "all_reduce": (stream.all_reduce, source, how),
-                "reduce": (stream.reduce, source, name, how),
+                "all_reduce": (partial(_reduce, stream.all_reduce), source, result, how),
+                "reduce": (partial(_reduce, stream.reduce), source, result, name, how),
                 "reduce_scatter": (stream.reduce_scatter, result, source, how),
             }[op]
         return partial(function, *args, group=group, sync_op=True, use_calc_stream=not self._gloo)
+
+
+def _reduce(in_place: Callable[..., object], x: Any, out: Any, *args: Any, **options: Any) -> None:
+    """Paddle only reduces in place, so its user copies to `out` first."""
+    if out is not None and out is not x:
+        out.copy_(x, False)
+    in_place(x if out is None else out, *args, **options)
 
 
 def _tensor(buffer: Buffer | None) -> Any:

@@ -6,9 +6,12 @@ import time
 from collections.abc import Iterator
 from typing import Any, final
 
+from anycomm import CommError
 from anycomm.plugin import Buffer, Device
 from anycomm_paddle._library import core, paddle
 from anycomm_paddle._tensors import place_of, tensor_of
+
+_STUCK_SECONDS = 2.0
 
 # Paddle keeps a bare pointer to the current stream's object, so these are never dropped.
 _streams: dict[tuple[int, int], Any] = {}
@@ -72,13 +75,15 @@ def using(device: Device, stream: int) -> Iterator[None]:
 class Event:
     """The point that the device's current stream has been given work up to."""
 
-    __slots__ = ("_event", "_index")
+    __slots__ = ("_event", "_index", "stream")
 
     def __init__(self, device: Device) -> None:
         self._index = device.index
         _visit(device.index)
         self._event = core.CUDAEvent()
-        self._event.record(core._get_current_stream(device.index))
+        stream = core._get_current_stream(device.index)
+        self._event.record(stream)
+        self.stream: tuple[int, int] = device.index, stream.cuda_stream
 
     def done(self) -> bool:
         _visit(self._index)
@@ -89,12 +94,32 @@ class Event:
         _stream(self._index, stream).wait_event(self._event)
 
 
+abandoned: list[Event] = []
+"""The ends of failed channels' work, which Paddle can't cancel."""
+
+
+def _check_not_stuck(device: Device) -> None:
+    stream = device.index, current_stream(device)
+    limit = time.monotonic() + _STUCK_SECONDS
+    while any(event.stream == stream and not event.done() for event in abandoned):
+        if time.monotonic() > limit:
+            raise CommError(
+                f"Paddle's stream on {device} is stuck behind an NCCL call of a communicator that "
+                "failed, and Paddle can't abort NCCL; restart the process"
+            )
+        time.sleep(0.01)
+
+
 def copy(dst: Buffer, src: Buffer) -> None:
     if not dst.nbytes:
         return
+    gpu = src.device if dst.device == "cpu" else dst.device
+    waits = (dst.device == "cpu") != (src.device == "cpu")
+    if waits and abandoned:
+        _check_not_stuck(gpu)
     # A blocking copy would run on the legacy stream, unordered with the current one.
     tensor_of(dst.view("uint8")).copy_(tensor_of(src.view("uint8")), False)
-    if (dst.device == "cpu") != (src.device == "cpu"):
-        copied = Event(src.device if dst.device == "cpu" else dst.device)
+    if waits:
+        copied = Event(gpu)
         while not copied.done():  # Paddle's own wait holds the GIL
             time.sleep(0)

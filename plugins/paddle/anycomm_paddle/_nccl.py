@@ -31,6 +31,7 @@ class Nccl(ProcessGroupBackend):
 
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         super().__init__(rank, size, device, bootstrap)
+        self._latest: dict[tuple[int, int], _cuda.Event] = {}
         with _cuda.using(device, _cuda.current_stream(device)):
             self._token = core.eager.ops.empty([1], core.DataType.UINT8, place_of(device))
             if size > 1 and not self._mesh.groups:
@@ -46,7 +47,16 @@ class Nccl(ProcessGroupBackend):
     def _call(self, stream: int, method: str, *args: Any) -> Handle:
         with _cuda.using(self.device, stream):
             getattr(self._group(), f"{method}_on_calc_stream")(*args)
-            return _cuda.Event(self.device)  # Paddle's task calls itself complete at once
+            return self._enqueued()
+
+    def _enqueued(self) -> Handle:
+        event = _cuda.Event(self.device)  # Paddle's task calls itself complete at once
+        self._latest[event.stream] = event
+        return event
+
+    def abort(self) -> None:
+        _cuda.abandoned.extend(self._latest.values())
+        super().abort()
 
     def _copy(self, dst: Buffer, src: Buffer, stream: int) -> None:
         with _cuda.using(self.device, stream):
@@ -64,7 +74,7 @@ class Nccl(ProcessGroupBackend):
                     group.recv_on_calc_stream(tensor_of(buffer), peer)
             finally:
                 group._end_coalescing()
-            return _cuda.Event(self.device)
+            return self._enqueued()
 
     def barrier(self, stream: int, block: bool) -> Handle:
         # Paddle's own waits for the whole device, with no deadline.

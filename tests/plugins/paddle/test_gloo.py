@@ -114,8 +114,9 @@ def baselines(comm):
     run("scatter", rows() if rank == 0 else None, mine())
     run("sendrecv", mine(), mine())
     run("all_to_all", rows(), rows())
-    for op in ("broadcast", "all_reduce", "reduce"):
-        run(op, mine(), None, size - 1)
+    run("broadcast", mine(), None, size - 1)
+    run("all_reduce", mine(), mine())
+    run("reduce", mine(), mine() if rank == size - 1 else None, size - 1)
     for op in ("all_gather_object", "broadcast_object", "gather_object"):
         run(op, "text", None, 1)
     assert _introspect.baseline(comm, "all_reduce", np.ones(1, "int16"), None) is None

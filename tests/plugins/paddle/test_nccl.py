@@ -110,6 +110,8 @@ def deadline(comm):
     if comm.rank == 0:
         with pytest.raises(anycomm.CommTimeoutError) as caught:
             comm.barrier(timeout=0.5)
+        with pytest.raises(anycomm.CommError, match="can't abort NCCL"):
+            on_device(comm, [1])
         return caught.value.ranks
     with pytest.raises(anycomm.CommError):
         for _ in range(600):
@@ -131,7 +133,7 @@ def job():
 
 @pytest.fixture(scope="module")
 def found():
-    return ranks.values(job, 3, env=standin.env(), deadline=200)
+    return ranks.values(job, 3, env=standin.env(silent=True), deadline=200)
 
 
 def test_collectives(found):
@@ -187,6 +189,7 @@ def test_a_deadline_names_the_late_ranks(found):
 def test_conformance(tmp_path):
     argv = [sys.executable, "-m", "anycomm", "check", "-n", 2, "--backend", BACKEND]
     argv += ["--device", "cuda", "--array", "paddle", "--plugin", "plugins.paddle.doubles"]
+    argv += ["--skip", "failure.*=a failed call stays on Paddle's stream, under the next case"]
     argv += ["--skip", f"strided.*={standin.NO_KERNEL}", "--json", tmp_path / "results.json"]
     result = ranks.command(argv, env=standin.env(), deadline=550)
     assert result.returncode == 0, result.stdout + result.stderr
