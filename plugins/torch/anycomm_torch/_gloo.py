@@ -46,13 +46,14 @@ class Gloo(GroupBackend):
         ]
         return gloo(store, self.rank, self.size, settings)
 
-    def _run(self, stream: int, start: Callable[..., Sequence[Any]], *args: Any) -> None:
+    def _run(self, stream: int, start: Callable[..., Sequence[Any]], *args: Any) -> Handle | None:
         self._inside.append(None)
         try:
             for work in start(*args):
                 work.wait()
         finally:
             self._inside.pop()
+        return None
 
     def _copy(self, dst: Buffer, src: Buffer) -> None:
         ctypes.memmove(dst.address, src.address, src.nbytes)  # torch would wake its thread pool
