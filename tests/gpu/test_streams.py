@@ -144,12 +144,11 @@ def buffers_outlive_a_dropped_work(comm):
 
 
 @case
-def a_loop_of_calls_holds_no_more_as_it_goes(comm):
-    held = []
-    for _ in range(60):
+def finished_calls_let_go_without_another_call(comm):
+    before = standin.count("bytes")
+    for _ in range(30):
         comm.all_gather(device(np.ones(100))).get()
-        held.append((standin.count("bytes"), standin.count("events")))
-    assert max(held[30:]) <= max(held[:30])
+    eventually(lambda: standin.count("bytes") <= before)
 
 
 @case

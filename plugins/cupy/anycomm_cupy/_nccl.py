@@ -190,7 +190,8 @@ class CupyNccl(Backend):
         if op not in calls:
             return None
         stream = cupy.cuda.get_current_stream(self._index)
-        call = partial(*calls[op](), stream.ptr)
+        function, *arguments = calls[op]()
+        call = partial(function, *arguments, stream.ptr)
         vars(call)["buffers"] = (x, out)  # the arguments are only addresses
         return (lambda: (call(), stream.synchronize())) if op == "barrier" else call
 

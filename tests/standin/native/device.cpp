@@ -126,9 +126,9 @@ OpPtr marker(Stream* stream) {
 
 int wait(Lock& lock, OpPtr op, bool blocking) {
   // A background thread that saw work complete at once would hide the main thread's mistakes.
-  if (op && !blocking && gettid() != state.pid && !covers(state.host, op->stream, op->id) &&
+  if (op && !blocking && gettid() != state.pid &&
       std::chrono::steady_clock::now() < op->made + std::chrono::milliseconds(state.lag_ms))
-    return NOT_READY;
+    return covers(state.host, op->stream, op->id) ? OK : NOT_READY;
   if (int status = injected("query")) state.status = status;
   if (op && !op->done) {
     want(op);
