@@ -31,7 +31,7 @@ def baseline(
     if x and out and 0 <= x.address - out.address < out.nbytes and op != "recv":
         source = MPI.IN_PLACE
     if op == "reduce_scatter" and out and 0 <= out.address - x.address < x.nbytes:
-        source, target = MPI.IN_PLACE, (MPI.buffer.fromaddress(x.address, x.nbytes), kind)
+        return None  # MPI's in-place form leaves the result in the first row
     how = OPS.get(reduction)
     after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
     return {
