@@ -140,7 +140,7 @@ def buffers_outlive_a_dropped_work(comm):
     gc.collect()
     assert not standin.take_faults()
     cupy.cuda.Device().synchronize()
-    eventually(lambda: comm.barrier() or standin.count("bytes") < before + 1000)
+    eventually(lambda: standin.count("bytes") < before + 1000)
 
 
 @case
