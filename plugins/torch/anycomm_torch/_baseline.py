@@ -82,7 +82,7 @@ def array_call(
             return _in_place(dist.all_reduce, x, out, op=REDUCE_OPS[reduction], group=group)
         case "reduce":
             if rank != root:
-                x, out = torch.clone(x), None  # Gloo overwrites it
+                out = torch.empty_like(x)  # Gloo overwrites what it is given
             how = {"op": REDUCE_OPS[reduction], "group": group, "group_dst": root}
             return _in_place(dist.reduce, x, out, **how)
         case "send":
