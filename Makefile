@@ -4,7 +4,7 @@ WORKERS ?= 2
 # More words for pytest, the benchmarks or scripts/test-gpu: make test ARGS="tests/job -x"
 ARGS ?=
 
-NATIVE := $(wildcard src/anycomm/_native/*.pyx src/anycomm/_native/*.pxd src/anycomm/_native/*.h \
+NATIVE := $(wildcard src/anycomm/_native/*.pyx src/anycomm/_native/*.px[di] src/anycomm/_native/*.h \
 	include/*.h plugins/shm/*/*.pyx plugins/shm/*/*.pxd plugins/shm/*/*.h plugins/shm/*/[!_]*.c)
 BUILD_TOOLS := "setuptools>=77" "Cython>=3.0.11"
 DEV := PATH="$(CURDIR)/.venv/bin:$$PATH"

@@ -11,10 +11,10 @@ from anycomm._errors import (
     PeerLostError,
     RemoteError,
 )
-from anycomm._lib.communicator import Communicator, adopt, init
-from anycomm._lib.work import Work
 
 if TYPE_CHECKING:
+    from anycomm._lib.communicator import Communicator, adopt, init
+    from anycomm._lib.work import Work
     from anycomm._preflight import preflight
 
 __version__ = "0.1.0"
@@ -33,10 +33,24 @@ __all__ = [
     "preflight",
 ]
 
+# Loaded on first use, since pytest imports this package in every run, for its plugin.
+_HOMES = {
+    "Communicator": "_lib.communicator",
+    "adopt": "_lib.communicator",
+    "init": "_lib.communicator",
+    "Work": "_lib.work",
+    "preflight": "_preflight",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name == "preflight":
-        return import_module("anycomm._preflight").preflight
-    if name in ("harness", "pipeline"):
+    if name in ("harness", "pipeline", "plugin"):
         return import_module(f"anycomm.{name}")
-    raise AttributeError(f"module 'anycomm' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'anycomm' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"anycomm.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

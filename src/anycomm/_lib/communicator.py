@@ -15,7 +15,9 @@ from anycomm._lib.engine import Engine
 from anycomm._lib.objects import Exchange
 from anycomm._lib.parcels import Placement
 from anycomm._lib.work import Work
+from anycomm._native.buffer import Buffer
 from anycomm._native.fast import Fast
+from anycomm._native.recorder import Call
 
 
 class Communicator:
@@ -430,6 +432,13 @@ class Communicator:
 
 class _Quick(Fast, Communicator):
     """With the common calls compiled."""
+
+    def _gather_rest(
+        self, call: Call, data: bytes, slots: Buffer, timeout: float | None
+    ) -> list[Any]:
+        """This rank's object was small, but another's was not."""
+        own = [parcels.Parcel(data, [], [])]
+        return Exchange(self._engine, "all_gather", own, self._as_sent).resume(call, slots, timeout)
 
 
 _Quick.__name__ = _Quick.__qualname__ = "Communicator"

@@ -17,7 +17,7 @@ from anycomm._lib import arguments, dump
 from anycomm._lib.group import Condition, Group, abandoned
 from anycomm._lib.job import Job
 from anycomm._lib.link import Link
-from anycomm._lib.work import Work
+from anycomm._lib.work import Finished, Work
 from anycomm._native.fast import pause
 from anycomm._native.recorder import Call
 from anycomm.plugin import Handle
@@ -93,6 +93,11 @@ class Task(Work[Any]):
             if not self.finished:
                 self.engine.check_task(self)
         return self.finished
+
+
+def after(handle: Handle, result: T) -> Steps[T]:
+    yield handle
+    return result
 
 
 class Turn:
@@ -188,6 +193,20 @@ class Engine(Group):
             else:
                 progress.mind(self)
         return task
+
+    def work(
+        self,
+        call: Call,
+        handle: Handle | None,
+        result: Any,
+        timeout: float | None,
+        nbytes: int,
+        held: object,
+    ) -> Work[Any]:
+        """For a call that only has a handle left to wait for."""
+        if handle is None:
+            return Finished(result)
+        return self.submit([call], after(handle, result), timeout, nbytes, held)
 
     def on_worker(self, method: Callable[..., Handle | None]) -> Callable[..., Handle | None]:
         return partial(self.links[1].call, method)

@@ -12,7 +12,7 @@ from anycomm._lib.engine import Engine, Steps
 from anycomm._lib.group import Condition
 from anycomm._lib.spaces import HOST, Space
 from anycomm._lib.staging import Staging
-from anycomm._lib.work import Work
+from anycomm._lib.work import Finished
 from anycomm._native.fast import pause
 from anycomm._native.recorder import Call
 from anycomm.plugin import Buffer, Handle
@@ -29,17 +29,6 @@ def named(pairs: Iterable[tuple[Any, int]], name: str) -> list[Named]:
             raise TypeError(f"{name} is a list of (array, peer) pairs")
         result.append((pair[0], pair[1], f"{name}[{at}]", f"the peer of {name}[{at}]"))
     return result
-
-
-class Finished(Work[Any]):
-    def __init__(self, result: Any) -> None:
-        self._result = result
-
-    def wait(self, timeout: float | None = None) -> Any:
-        return self._result
-
-    def done(self) -> bool:
-        return True
 
 
 class Message:

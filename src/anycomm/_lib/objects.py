@@ -4,7 +4,6 @@ A slot of fixed size goes first, with the lengths and as much of the body as fit
 body follows if there is any, and then each large array, straight between the arrays' own memory.
 """
 
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,21 +17,19 @@ from anycomm._lib.spaces import HOST, Space
 from anycomm._lib.staging import Staging
 from anycomm._native import buffer as native
 from anycomm._native.buffer import Buffer, View
+from anycomm._native.fast import ROOM_BYTES as ROOM
+from anycomm._native.fast import SLOT_BYTES as SLOT
+from anycomm._native.fast import lengths_in, slot_of
 from anycomm._native.recorder import Call
 
-SLOT = 256
-HEADER = struct.Struct("<IIQQ")  # a mark, then the lengths of the entries, the pickle and the body
-ROOM = SLOT - HEADER.size
-MARK = 0xA11C0B1E
 PADDED_BYTES = 256 << 10
 
 Carry = Callable[[list[list[Buffer]], list[list[Buffer]]], Steps[None]]
 """Moves a list of buffers to each peer, and fills a list from each."""
 
 
-def slot_of(parcel: Parcel) -> bytes:
-    header = HEADER.pack(MARK, parcel.entries_bytes, parcel.pickle_bytes, len(parcel.body))
-    return (header + parcel.body[:ROOM]).ljust(SLOT, b"\0")
+def _slot(parcel: Parcel) -> bytes:
+    return slot_of(parcel.body, parcel.pickle_bytes, parcel.entries_bytes)
 
 
 class Delivery:
@@ -59,13 +56,14 @@ class Delivery:
         """Each sender's header, and its body with only the first part filled in."""
         if slots is None:
             return []
-        data = memoryview((yield from self.space.download(slots)))
+        slots = yield from self.space.download(slots)
         heads = []
-        for start in range(0, len(data), SLOT):
-            mark, entries_bytes, pickle_bytes, nbytes = HEADER.unpack_from(data, start)
-            if mark != MARK:  # another call's data, which no check has caught yet
+        for end in range(SLOT, slots.nbytes + 1, SLOT):
+            lengths = lengths_in(slots[end - SLOT : end])
+            if lengths is None:  # another call's data, which no check has caught yet
                 self._engine.differs(call)
-            body = data[start + HEADER.size : start + SLOT][:nbytes]
+            pickle_bytes, entries_bytes, nbytes = lengths
+            body = memoryview(slots[end - ROOM : end])[:nbytes]
             if nbytes > ROOM:
                 first, body = body, memoryview(self._keep(native.allocate(nbytes)))
                 body[:ROOM] = first
@@ -160,7 +158,7 @@ class Exchange:
         elif pattern in ("broadcast", "scatter"):
             senders = [root]
         self._engine, self._pattern, self._root = engine, pattern, root
-        self._slots = b"".join([slot_of(parcel) for parcel in parcels])
+        self._slots = b"".join([_slot(parcel) for parcel in parcels])
         self._count = len(senders)
         self._delivery = Delivery(engine, 1, outgoing, senders, placement)
 
@@ -180,8 +178,21 @@ class Exchange:
         )
         return [arrival.open() for arrival in arrivals]
 
+    def resume(self, call: Call, slots: Buffer, timeout: float | None) -> list[Any]:
+        """Go on with a blocking call whose slots the compiled path has gathered."""
+        engine, staging = self._engine, self._delivery.staging
+        block = engine.board is not None and engine.board.blocking
+
+        def steps() -> Steps[list[Arrival]]:
+            engine.exposed = True
+            arrivals = yield from self._rest(Context(engine.links[1], HOST, block), call, slots)
+            yield from staging.deliver()
+            return arrivals
+
+        return [arrival.open() for arrival in engine.run([call], steps(), timeout, 1 << 22, staging)]
+
     def _steps(self, ctx: Context, call: Call) -> Steps[list[Arrival]]:
-        pattern, root, delivery = self._pattern, self._root, self._delivery
+        pattern, root = self._pattern, self._root
         mine = ctx.space.upload(native.wrap(self._slots)) if self._slots else None
         theirs = ctx.space.allocate(SLOT * self._count) if self._count else None
         if pattern == "broadcast":
@@ -189,7 +200,11 @@ class Exchange:
             theirs = theirs and (mine or theirs)
         else:
             yield from collectives.move(ctx, pattern, [mine, theirs], SLOT * ctx.size, root)
-        heads = yield from delivery.receive_slots(call, theirs)
+        return (yield from self._rest(ctx, call, theirs))
+
+    def _rest(self, ctx: Context, call: Call, slots: Buffer | None) -> Steps[list[Arrival]]:
+        pattern, root, delivery = self._pattern, self._root, self._delivery
+        heads = yield from delivery.receive_slots(call, slots)
 
         def carry(offered: list[list[Buffer]], wanted: list[list[Buffer]]) -> Steps[None]:
             if pattern != "broadcast":
@@ -218,7 +233,7 @@ def message(
     outgoing = [parcel if rank == peer else None for rank in range(engine.size)]
     delivery = Delivery(engine, 0, outgoing, [peer] if parcel is None else [], placement)
     space, direct = delivery.space, engine.direct(False)
-    slot = space.allocate(SLOT) if parcel is None else space.upload(native.wrap(slot_of(parcel)))
+    slot = space.allocate(SLOT) if parcel is None else space.upload(native.wrap(_slot(parcel)))
     first = engine.note(op, peer=peer)
     calls = [first]
 

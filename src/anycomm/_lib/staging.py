@@ -8,7 +8,7 @@ import numpy as np
 from anycomm._arrays import adapter_named, dense, new_array, raw, read_into, shaped_like
 from anycomm._device import CPU
 from anycomm._lib.arguments import Operand
-from anycomm._lib.engine import Engine, Steps, Task
+from anycomm._lib.engine import Engine, Steps, Task, after
 from anycomm._lib.link import Link
 from anycomm._lib.spaces import HOST, DeviceSpace, Space
 from anycomm._native import buffer as native
@@ -156,10 +156,6 @@ class Staging:
         event = space.mark()
         completion = space.completion(event)
 
-        def steps() -> Steps[Any]:
-            yield completion
-            return result
-
         def order() -> None:
             for home in homes:
                 stream = home.adapter.current_stream(home.device)
@@ -167,6 +163,6 @@ class Staging:
                     event.order(stream)
 
         limit = self._engine.timeout if timeout is None else timeout
-        task = self._engine.submit(calls, steps(), limit, 0, self)
+        task = self._engine.submit(calls, after(completion, result), limit, 0, self)
         task.result, task.order, task.stream = result, order, space.stream
         return task

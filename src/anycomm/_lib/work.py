@@ -1,7 +1,7 @@
 """The handle that asynchronous calls give."""
 
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Result = TypeVar("Result", covariant=True)
 
@@ -22,3 +22,16 @@ class Work(ABC, Generic[Result]):
     @abstractmethod
     def done(self) -> bool:
         """Whether the work is complete, without blocking. Raises if it has failed."""
+
+
+class Finished(Work[Any]):
+    __slots__ = ("_result",)
+
+    def __init__(self, result: Any) -> None:
+        self._result = result
+
+    def wait(self, timeout: float | None = None) -> Any:
+        return self._result
+
+    def done(self) -> bool:
+        return True

@@ -1,7 +1,12 @@
 from anycomm._job.faults import Fault
 from anycomm._native.recorder import Board, Call, Recorder
-from anycomm.plugin import Backend, Handle
+from anycomm.plugin import Backend, Buffer, Handle
 
+SLOT_BYTES: int
+ROOM_BYTES: int
+
+def slot_of(body: bytes | bytearray, pickle_bytes: int, entries_bytes: int) -> bytes: ...
+def lengths_in(slot: Buffer) -> tuple[int, int, int] | None: ...
 def pause(waited: float, nbytes: int) -> None: ...
 
 class Line(Recorder):

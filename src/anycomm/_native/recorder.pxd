@@ -18,7 +18,7 @@ cdef extern from "board.h" nogil:
 # In the order of OPS.
 cdef enum:
     BARRIER, ALL_GATHER, ALL_TO_ALL, BROADCAST, ALL_REDUCE, REDUCE_SCATTER, GATHER, SCATTER, REDUCE
-    SEND, RECV
+    SEND, RECV, SEND_OBJECT, RECV_OBJECT, ALL_GATHER_OBJECT
 
 cdef enum:
     INLINE_DIMS = 4

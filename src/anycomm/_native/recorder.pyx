@@ -37,8 +37,8 @@ cdef extern from "board.h" nogil:
 
 OPS = (
     "barrier", "all_gather", "all_to_all", "broadcast", "all_reduce", "reduce_scatter", "gather",
-    "scatter", "reduce", "send", "recv", "send_object", "recv_object", "all_gather_v",
-    "all_to_all_v", "all_gather_object", "broadcast_object", "gather_object", "scatter_object",
+    "scatter", "reduce", "send", "recv", "send_object", "recv_object", "all_gather_object",
+    "all_gather_v", "all_to_all_v", "broadcast_object", "gather_object", "scatter_object",
     "split", "init", "close", "synchronize",
 )
 cdef dict OP_CODES = {name: code for code, name in enumerate(OPS)}
@@ -47,8 +47,6 @@ cdef dict REDUCTION_CODES = {None: -1, **{name: code for code, name in enumerate
 
 cdef enum:
     HISTORY = 1024
-    SEND_OBJECT = 11
-    RECV_OBJECT = 12
 
 cdef list history = [None] * HISTORY
 cdef uint64_t recorded = 0
