@@ -9,7 +9,7 @@
 
 #define CELLS 64
 #define CELL_BYTES 48
-#define SLOT_BYTES (256 << 10)
+#define SLOT_BYTES (512 << 10)
 
 /* One piece of a message. A small one shares the cache line of its flag. */
 typedef struct {
@@ -30,6 +30,7 @@ typedef struct {
     /* A single-copy message, of which both ends claim pieces. */
     APART _Atomic uint32_t granted;
     char *destination;
+    size_t piece;
     _Atomic uint64_t claimed, copied;
 } Pipe;
 
@@ -86,6 +87,7 @@ typedef struct {
     pid_t *pids;
     End *ends; /* to each peer, then from each */
     int *busy, busy_count;
+    size_t queued[2]; /* sends and receives */
     const char **sources;
     uint64_t round, probe;
     Collective now;

@@ -6,10 +6,31 @@
 
 #include "channel.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #define SINGLE_COPY_BYTES (64 << 10)
 #define SINGLE_COPY_STEP (16 << 20)
 /* Past this many bytes read from all peers, it is quicker for each rank to reduce only a share. */
 #define SHARE_BYTES (16 << 10)
+#define STREAM_BYTES (8 << 20)
+
+/* A result too large to stay in the cache is written past it, which saves reading it first. */
+static void deliver(Channel *channel, char *out, const char *from, size_t nbytes) {
+#ifdef __SSE2__
+    if (channel->now.nbytes >= STREAM_BYTES && nbytes >= 1024) {
+        size_t at = -(uintptr_t)out & 63;
+        memcpy(out, from, at);
+        for (; at + 64 <= nbytes; at += 64)
+            for (size_t part = at; part < at + 64; part += 16)
+                _mm_stream_si128((__m128i *)(out + part), _mm_loadu_si128((__m128i *)(from + part)));
+        _mm_sfence();
+        out += at, from += at, nbytes -= at;
+    }
+#endif
+    memcpy(out, from, nbytes);
+}
 
 enum { FIRST, SECOND };
 
@@ -92,7 +113,7 @@ static void copy_own(Channel *channel) {
     if (now->op != OP_MOVE || now->phase == SECOND) return;
     if (!among(now->from, rank) || !among(now->to, rank)) return;
     const char *x = now->x + row_at(now, rank, now->nbytes) + now->offset;
-    if (out_from(now, rank) != x) memcpy(out_from(now, rank), x, now->piece);
+    if (out_from(now, rank) != x) deliver(channel, out_from(now, rank), x, now->piece);
 }
 
 static void read_rows(Channel *channel) {
@@ -106,7 +127,7 @@ static void read_rows(Channel *channel) {
             channel_copy(channel, peer, out_from(now, peer), x, now->piece, 0);
         } else {
             char *piece = space(slot, now->piece * rows(channel));
-            memcpy(out_from(now, peer), piece + row_at(now, channel->rank, now->piece), now->piece);
+            deliver(channel, out_from(now, peer), piece + row_at(now, channel->rank, now->piece), now->piece);
         }
     }
 }
@@ -128,7 +149,7 @@ static void read_shares(Channel *channel) {
         int peer = peer_at(channel, step);
         size_t start, nbytes = share(channel, peer, &start);
         char *reduced = slot_of(channel, peer, channel->round)->large + start;
-        memcpy(now->out + now->offset + start, reduced, nbytes);
+        deliver(channel, now->out + now->offset + start, reduced, nbytes);
     }
 }
 

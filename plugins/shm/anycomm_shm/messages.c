@@ -4,8 +4,9 @@
 #include "channel.h"
 
 #define SINGLE_COPY_BYTES (64 << 10)
-#define PIECE_BYTES (16 << 10)
-#define CLAIM_BYTES (1 << 20)
+#define PIECE_BYTES (32 << 10)
+#define CLAIM_BYTES (4 << 20)
+_Static_assert(PIECE_BYTES < SINGLE_COPY_BYTES, "message_try must not announce a single copy");
 
 #define LOAD(word) atomic_load_explicit(&(word), memory_order_acquire)
 #define STORE(word, value) atomic_store_explicit(&(word), value, memory_order_release)
@@ -39,7 +40,7 @@ static int has_room(Channel *channel, End *end, Pipe *pipe, uint64_t until) {
 static int copy_piece(Channel *channel, Pipe *pipe, Transfer *transfer, char *remote, int writing) {
     size_t total = transfer->nbytes;
     if (LOAD(pipe->claimed) >= total) return 0;
-    size_t piece = smaller(whole_lines((total + 1) / 2), CLAIM_BYTES);
+    size_t piece = pipe->piece;
     size_t start = atomic_fetch_add(&pipe->claimed, piece);
     if (start >= total) return 0;
     /* The receiver takes pieces from the front and the sender from the back, so that in a
@@ -60,7 +61,7 @@ static int send_step(Channel *channel, End *end, Transfer *transfer) {
     Pipe *pipe = pipe_of(channel, channel->rank, transfer->peer);
     if (transfer->announced) {
         if (LOAD(pipe->granted) != end->cells) return POLL_IDLE;
-        int moved = copy_piece(channel, pipe, transfer, pipe->destination, 1);
+        int moved = !channel->queued[1] && copy_piece(channel, pipe, transfer, pipe->destination, 1);
         return LOAD(pipe->copied) == transfer->nbytes ? POLL_DONE : moved ? POLL_MOVED : POLL_IDLE;
     }
     Cell *cell = &pipe->cells[end->cells % CELLS];
@@ -110,6 +111,9 @@ static int receive_step(Channel *channel, End *end, Transfer *transfer) {
         if (!transfer->announced) {
             transfer->announced = 1;
             pipe->destination = transfer->data;
+            /* A rank that sends too is in an exchange, where the sender has its own copying to do. */
+            size_t share = channel->queued[0] ? transfer->nbytes : whole_lines((transfer->nbytes + 1) / 2);
+            pipe->piece = smaller(share, CLAIM_BYTES);
             STORE(pipe->claimed, 0);
             STORE(pipe->copied, 0);
             STORE(pipe->granted, end->cells + 1);
@@ -150,6 +154,7 @@ void message_queue(Channel *channel, int receiving, Transfer *transfer) {
     }
     end->last = transfer;
     ++*transfer->unfinished;
+    channel->queued[receiving]++;
 }
 
 /* Takes one step on every pipe that has work; true if anything moved. */
@@ -163,6 +168,7 @@ int messages_advance(Channel *channel) {
         if (state == POLL_DONE) {
             end->first = transfer->next;
             --*transfer->unfinished;
+            channel->queued[channel->busy[at] >= channel->size]--;
             if (!end->first) channel->busy[at--] = channel->busy[--channel->busy_count];
         }
     }
