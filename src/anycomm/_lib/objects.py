@@ -189,7 +189,9 @@ class Exchange:
             yield from staging.deliver()
             return arrivals
 
-        return [arrival.open() for arrival in engine.run([call], steps(), timeout, 1 << 22, staging)]
+        return [
+            arrival.open() for arrival in engine.run([call], steps(), timeout, 1 << 22, staging)
+        ]
 
     def _steps(self, ctx: Context, call: Call) -> Steps[list[Arrival]]:
         pattern, root = self._pattern, self._root
