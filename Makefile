@@ -20,6 +20,7 @@ demo: .venv-demo/compiled ## check and compare shm and mpi, in a small environme
 	$(DEMO) anycomm bench -n 2 --backend shm,mpi --op all_reduce,pingpong -e 16M -f 8
 
 setup: .venv/compiled .venv-mpich/installed ## make the development environments, and compile
+	$(DEV) python -m compileall -q src plugins
 
 lint: .venv/installed ## ruff, mypy and the import contracts
 	$(DEV) ruff check

@@ -8,7 +8,7 @@ from setuptools.command.build_ext import build_ext
 
 NATIVE = "src/anycomm/_native"
 SHM = "plugins/shm/anycomm_shm"
-FLAGS = ["-O3", "-std=gnu11", "-g0"]
+FLAGS = ["-O3", "-std=gnu11", "-g0", "-fvisibility=hidden", "-fno-plt"]
 DIRECTIVES = {"language_level": 3, "binding": False, "embedsignature": True}
 
 
@@ -49,6 +49,7 @@ EXTENSIONS = [
         "anycomm_shm._channel",
         f"{SHM}/_channel.pyx",
         f"{SHM}/channel.c",
+        f"{SHM}/copy.c",
         f"{SHM}/messages.c",
         f"{SHM}/collectives.c",
         f"{SHM}/reduce.c",

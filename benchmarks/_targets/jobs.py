@@ -1,11 +1,14 @@
 """Starts the ranks for a measurement, and reads what they found."""
 
+import compileall
 import json
 import os
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from importlib.metadata import entry_points
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -128,6 +131,9 @@ class Bench:
 
     def start_up(self, ranks: int) -> tuple[Race, set[str]]:
         """Fresh processes by turns, and the frameworks that anycomm's imported."""
+        for package in ("anycomm", *(point.module for point in entry_points(group="anycomm"))):
+            # As pip does when it installs; a checkout may have no bytecode.
+            compileall.compile_dir(Path(find_spec(package).origin).parent, quiet=1)
         statements = ("import anycomm; comm = anycomm.init('shm')", "import numpy")
         times: tuple[list[float], list[float]] = ([], [])
         imported = set()

@@ -31,17 +31,22 @@ class Round:
         return not self.left
 
 
-class Simulated(Backend, Space):
+class Scratch(Space):
+    nbytes = 0
+
+    def allocate(self, nbytes):
+        self.nbytes += nbytes
+        return super().allocate(nbytes)
+
+
+class Simulated(Backend):
     """Sends are unbuffered. `depth` is the longest chain of rounds that leads here."""
 
     def __init__(self, rank, size, wires):
         super().__init__(rank, size, CPU, None)
         self.wires = wires
-        self.depth = self.sent = self.received = self.scratch = 0
-
-    def allocate(self, nbytes):
-        self.scratch += nbytes
-        return super().allocate(nbytes)
+        self.depth = self.sent = self.received = 0
+        self.scratch = Scratch()
 
     def post(self, sends, recvs, stream):
         batch = Round(self, len(sends) + len(recvs))
@@ -66,7 +71,9 @@ def simulate(size, op, buffers, dtype="uint8", reduction=None, root=-1):
     world = [Simulated(rank, size, wires) for rank in range(size)]
     way = collectives.route(world[0], op, dtype, reduction, 1)
     running = {
-        collectives.perform(algorithms.Context(Link(rank), rank, False), way, own, root): None
+        collectives.perform(
+            algorithms.Context(Link(rank), rank.scratch, False), way, own, root
+        ): None
         for rank, own in zip(world, buffers, strict=True)
     }
     while running:
@@ -131,7 +138,7 @@ def test_large_messages_move_no_more_than_they_must(name, size):
 @pytest.mark.parametrize("name", COLLECTIVES)
 def test_scratch_memory_is_bounded(name):
     world, nbytes = run(name, 5, (6 << 20) // OPERATIONS[name].blocks(5), root=2)
-    assert max(rank.scratch for rank in world) <= 10 << 20 < nbytes / 2
+    assert max(rank.scratch.nbytes for rank in world) <= 10 << 20 < nbytes / 2
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)

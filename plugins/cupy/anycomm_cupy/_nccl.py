@@ -16,7 +16,7 @@ from cupy.cuda import nccl, runtime
 from anycomm.plugin import Backend, BackendUnavailableError, Bootstrap, Buffer, Device, Transfer
 from anycomm_cupy._cuda import Event, on_device
 
-# nccl.h's numbers: CuPy 13 passes bfloat16 and avg through, but has no names for them.
+# nccl.h's numbers.
 _TYPES = {
     "int8": 0,
     "uint8": 1,
@@ -57,7 +57,7 @@ class CupyNccl(Backend):
     """One NCCL communicator.
 
     `split` is inherited, and starts from a new id: ncclCommSplit can deadlock while the parent
-    has work in flight, and CuPy 13 doesn't bind it.
+    has work in flight.
     """
 
     stream_ordered = True

@@ -19,6 +19,8 @@ from anycomm_mpi._types import MPI, OPS, TYPES, is_right
 
 MESSAGE_BYTES = 1 << 30  # Open MPI 5 refuses counts over 2**31
 REDUCTION_BYTES = 16 << 20  # a reduction takes scratch memory as large as its buffer
+IN_PLACE_GATHER_BYTES = 64 << 20
+IN_PLACE_REDUCTION_BYTES = 4 << 20
 
 _IN_PLACE = MPI.IN_PLACE
 
@@ -70,6 +72,11 @@ class MpiBackend(Backend):
         everyone.Free()
         self._comm.Set_errhandler(MPI.ERRORS_RETURN)
         self._on_device = device.kind == "cuda" and _library.cuda_aware()
+        self._host_only = device == "cpu"
+        self._isend = self._comm.Isend
+        self._all_gather: Callable[..., None] = self._comm.Allgather
+        self._all_reduce: Callable[..., None] = self._comm.Allreduce
+        self.receive = self._comm.Recv
 
     def addresses(self, device: Device) -> bool:
         return device == "cpu" or (self._on_device and device == self.device)
@@ -87,11 +94,11 @@ class MpiBackend(Backend):
         self, sends: Sequence[Transfer], recvs: Sequence[Transfer], stream: int
     ) -> Handle | None:
         comm = self._comm
-        if len(sends) + len(recvs) == 1 and not self._on_device:
+        if len(sends) + len(recvs) == 1 and self._host_only:
             data, peer = (sends or recvs)[0]
             if data.nbytes <= MESSAGE_BYTES:
-                done = (comm.Isend(data, peer, 0) if sends else comm.Irecv(data, peer, 0)).Test
-                return None if done() else _Requests(done)
+                request = self._isend(data, peer) if sends else comm.Irecv(data, peer)
+                return None if request.Test() else _Requests(request.Test)
         requests = [
             start(_bytes(piece), peer, 0)
             for start, transfers in ((comm.Irecv, recvs), (comm.Isend, sends))
@@ -118,35 +125,34 @@ class MpiBackend(Backend):
     def barrier(self, stream: int, block: bool) -> Handle | None:
         return self._call("Barrier", block)
 
-    # All ranks or none must work in place, and a rank can't know what the others do. So all do.
+    # All ranks or none must work in place, and a rank can't know what the others do. So the size
+    # decides: small calls never do, and copy an input that overlaps; large ones always do.
 
     def all_gather(self, x: Buffer, out: Buffer, stream: int, block: bool) -> Handle | None:
-        start = self.rank * x.nbytes
-        if self._on_device:
-            if x.address != out.address + start:
-                row = _bytes(out[start : start + x.nbytes])
-                self._comm.Sendrecv(_bytes(x), self.rank, 0, row, self.rank, 0)
-            return self._call("Allgather", block, _IN_PLACE, _bytes(out))
-        if x.address != out.address + start:
-            memoryview(out)[start : start + x.nbytes] = x
-        if block:
-            self._comm.Allgather(_IN_PLACE, out)
-            return None
-        return _Requests(self._comm.Iallgather(_IN_PLACE, out).Test)
+        if out.nbytes < IN_PLACE_GATHER_BYTES and self._host_only:
+            source = bytes(x) if 0 <= x.address - out.address < out.nbytes else x
+            if block:
+                return self._all_gather(source, out)
+            return _Requests(self._comm.Iallgather(source, out).Test)
+        own = out[self.rank * x.nbytes :][: x.nbytes]
+        if x.address != own.address:  # MPI copies device memory too
+            self._comm.Sendrecv(_bytes(x), self.rank, 0, _bytes(own), self.rank, 0)
+        return self._call("Allgather", block, _IN_PLACE, _bytes(out))
 
     def all_reduce(
         self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool
     ) -> Handle | None:
         kind, op = TYPES[x.dtype], OPS[reduction]
+        if x.nbytes < IN_PLACE_REDUCTION_BYTES:
+            source = bytes(x) if x.address == out.address else x
+            if block:
+                return self._all_reduce((source, kind), (out, kind), op)
+            return _Requests(self._comm.Iallreduce((source, kind), (out, kind), op).Test)
         if x.address != out.address:
             memoryview(out)[:] = x
-        if block and x.nbytes <= REDUCTION_BYTES:
-            self._comm.Allreduce(_IN_PLACE, (out, kind), op)
-            return None
         method = self._comm.Allreduce if block else self._comm.Iallreduce
-        return _in_turn(
-            method(_IN_PLACE, (part, kind), op) for part in _pieces(out, REDUCTION_BYTES)
-        )
+        parts = _pieces(out, REDUCTION_BYTES)
+        return _in_turn(method(_IN_PLACE, (part, kind), op) for part in parts)
 
     def reduce(
         self, x: Buffer, out: Buffer | None, reduction: str, root: int, stream: int, block: bool

@@ -137,6 +137,8 @@ cdef class Batch(Running):
 cdef class Channel:
     cdef CChannel c
     cdef unsigned char[::1] memory
+    cdef object dtype, reduction  # the latest, and their codes
+    cdef int[2] codes
 
     @staticmethod
     def nbytes(size):
@@ -170,6 +172,7 @@ cdef class Channel:
     def __dealloc__(self):
         channel_release(&self.c)
 
+    @cython.final
     cdef inline int check(self) except -1:
         if self.c.error == EMSGSIZE:
             raise ValueError(f"rank {self.c.error_peer} sent a message of another size")
@@ -191,7 +194,8 @@ cdef class Channel:
         cdef int receiving, peer
         self.check()
         for receiving in range(2):
-            for buffer, peer in (recvs if receiving else sends):
+            transfers = recvs if receiving else sends
+            for buffer, peer in <tuple>transfers if type(transfers) is tuple else tuple(transfers):
                 data = address_of(buffer, &nbytes)
                 if message_try(&self.c, receiving, peer, data, nbytes):
                     continue
@@ -216,6 +220,7 @@ cdef class Channel:
         batch.bell, batch.poll, batch.subject = own_bell(&self.c), batch_poll, &batch.progress
         return batch
 
+    @cython.final
     cdef object start(self, int op, x, out, int source, int to, bint stacked, reduction, bint block):
         cdef Collective *now = &self.c.now
         cdef size_t x_bytes = 0, out_bytes = 0
@@ -225,9 +230,13 @@ cdef class Channel:
         now.op, now.source, now.to, now.stacked = op, source, to, stacked
         now.x = address_of(x, &x_bytes)
         now.out = address_of(out, &out_bytes)
-        now.nbytes = out_bytes if x is None else x_bytes // self.c.size if stacked else x_bytes
+        now.nbytes = out_bytes if x is None else x_bytes // <size_t>self.c.size if stacked else x_bytes
         if reduction is not None:
-            now.dtype, now.reduction = DTYPES[x.dtype], REDUCTIONS[reduction]
+            dtype = x.dtype
+            if dtype is not self.dtype or reduction is not self.reduction:
+                self.codes[0], self.codes[1] = DTYPES[dtype], REDUCTIONS[reduction]
+                self.dtype, self.reduction = dtype, reduction
+            now.dtype, now.reduction = self.codes[0], self.codes[1]
         if now.nbytes * self.c.size <= KEEP_GIL_BYTES:
             state = collective_poll(&self.c)
             if block and state != POLL_DONE:

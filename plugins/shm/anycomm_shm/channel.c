@@ -1,9 +1,8 @@
-/* The layout of a channel, and copies between processes. */
+/* The layout of a channel. */
 #include "channel.h"
 
 #include <stdlib.h>
 #include <sys/prctl.h>
-#include <sys/uio.h>
 
 #define PROBE 0x616e79636f6d6d21
 
@@ -38,31 +37,15 @@ void channel_release(Channel *channel) {
     free(channel->ends);
     free(channel->busy);
     free(channel->sources);
+    free(channel->bounce);
     *channel = (Channel){.error = EBADF};
-}
-
-int channel_copy(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing) {
-    while (nbytes) {
-        struct iovec here = {local, nbytes}, there = {remote, nbytes};
-        ssize_t copied = (writing ? process_vm_writev : process_vm_readv)(
-            channel->pids[peer], &here, 1, &there, 1, 0);
-        if (copied <= 0) {
-            channel->error = copied ? errno : EFAULT;
-            channel->error_peer = peer;
-            return 0;
-        }
-        local += copied;
-        remote += copied;
-        nbytes -= (size_t)copied;
-    }
-    return 1;
 }
 
 int channel_probe(Channel *channel, int peer, pid_t pid, char *address) {
     uint64_t word = 0;
     channel->pids[peer] = pid;
-    int allowed = channel_copy(channel, peer, (char *)&word, address, sizeof word, 0) &&
-                  word == PROBE && channel_copy(channel, peer, (char *)&word, address, sizeof word, 1);
+    int allowed = copy_remote(channel, peer, (char *)&word, address, sizeof word, 0) &&
+                  word == PROBE && copy_remote(channel, peer, (char *)&word, address, sizeof word, 1);
     channel->error = 0;
     return allowed;
 }

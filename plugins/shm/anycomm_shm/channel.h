@@ -3,6 +3,7 @@
 #define ANYCOMM_CHANNEL_H
 
 #include <stddef.h>
+#include <string.h>
 #include <sys/types.h>
 
 #include "bell.h"
@@ -89,6 +90,7 @@ typedef struct {
     int *busy, busy_count;
     size_t queued[2]; /* sends and receives */
     const char **sources;
+    char *bounce;
     uint64_t round, probe;
     Collective now;
 } Channel;
@@ -97,8 +99,16 @@ size_t channel_nbytes(int size);
 int channel_attach(Channel *channel, char *memory, int rank, int size);
 void channel_release(Channel *channel);
 int channel_probe(Channel *channel, int peer, pid_t pid, char *address);
-int channel_copy(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing);
 void let_siblings_copy(void);
+
+#define LONG_BYTES 2048
+void copy_long(char *to, const char *from, size_t nbytes, int past_cache);
+int copy_remote(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing);
+
+static inline void copy(char *to, const char *from, size_t nbytes) {
+    if (nbytes < LONG_BYTES) memcpy(to, from, nbytes);
+    else copy_long(to, from, nbytes, 0);
+}
 
 int message_try(Channel *channel, int receiving, int peer, char *data, size_t nbytes);
 void message_queue(Channel *channel, int receiving, Transfer *transfer);
@@ -110,6 +120,17 @@ size_t dtype_size(int dtype);
 void reduce(char *out, const char **sources, int count, size_t nbytes, int dtype, int reduction);
 
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+/* Takes cache lines back from their last reader now, so that the next call needn't wait for them. */
+static inline void will_write(const void *start, size_t nbytes) {
+    for (size_t at = 0; at < smaller(nbytes, LONG_BYTES); at += 64)
+#ifdef __x86_64__
+        __asm__ volatile("prefetchw %0" : : "m"(((const char *)start)[at]));
+#else
+        __builtin_prefetch((const char *)start + at, 1);
+#endif
+}
+
 static inline size_t whole_lines(size_t nbytes) { return (nbytes + 63) & ~(size_t)63; }
 static inline Bell *own_bell(Channel *channel) { return &channel->desks[channel->rank].bell; }
 

@@ -2,13 +2,7 @@
 
    Two slots a rank are enough. One that starts round r + 2 has seen every rank show round r + 1,
    which each did only after reading round r. */
-#include <string.h>
-
 #include "channel.h"
-
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
 
 #define SINGLE_COPY_BYTES (64 << 10)
 #define SINGLE_COPY_STEP (16 << 20)
@@ -18,18 +12,8 @@
 
 /* A result too large to stay in the cache is written past it, which saves reading it first. */
 static void deliver(Channel *channel, char *out, const char *from, size_t nbytes) {
-#ifdef __SSE2__
-    if (channel->now.nbytes >= STREAM_BYTES && nbytes >= 1024) {
-        size_t at = -(uintptr_t)out & 63;
-        memcpy(out, from, at);
-        for (; at + 64 <= nbytes; at += 64)
-            for (size_t part = at; part < at + 64; part += 16)
-                _mm_stream_si128((__m128i *)(out + part), _mm_loadu_si128((__m128i *)(from + part)));
-        _mm_sfence();
-        out += at, from += at, nbytes -= at;
-    }
-#endif
-    memcpy(out, from, nbytes);
+    if (channel->now.nbytes >= STREAM_BYTES && nbytes >= LONG_BYTES) copy_long(out, from, nbytes, 1);
+    else copy(out, from, nbytes);
 }
 
 enum { FIRST, SECOND };
@@ -94,15 +78,15 @@ static void fill(Channel *channel, Slot *slot) {
     const char *x = now->x + now->offset;
     if (in_shares(channel)) {
         size_t start, own = share(channel, channel->rank, &start);
-        memcpy(to, x, start);
-        memcpy(to + start + own, x + start + own, now->piece - start - own);
+        copy(to, x, start);
+        copy(to + start + own, x + start + own, now->piece - start - own);
     } else if (now->stacked) {
         for (int step = 1; step < channel->size; step++) {
             size_t peer = (size_t)peer_at(channel, step);
-            memcpy(to + peer * now->piece, x + peer * now->nbytes, now->piece);
+            copy(to + peer * now->piece, x + peer * now->nbytes, now->piece);
         }
     } else {
-        memcpy(to, x, now->piece);
+        copy(to, x, now->piece);
     }
 }
 
@@ -124,7 +108,7 @@ static void read_rows(Channel *channel) {
         Slot *slot = slot_of(channel, peer, channel->round);
         if (in_one_copy(channel)) {
             char *x = (char *)slot->address + row_at(now, channel->rank, now->nbytes) + now->offset;
-            channel_copy(channel, peer, out_from(now, peer), x, now->piece, 0);
+            copy_remote(channel, peer, out_from(now, peer), x, now->piece, 0);
         } else {
             char *piece = space(slot, now->piece * rows(channel));
             deliver(channel, out_from(now, peer), piece + row_at(now, channel->rank, now->piece), now->piece);
@@ -202,5 +186,10 @@ int collective_poll(void *subject) {
     bell_ring(channel->bell);
     drain(channel);
     now->shown = 0;
+    if (now->finished) {
+        Slot *next = slot_of(channel, channel->rank, channel->round + 1);
+        will_write(next, 1);
+        if (now->nbytes > CELL_BYTES) will_write(next->large, now->nbytes);
+    }
     return now->finished || channel->error ? POLL_DONE : POLL_MOVED;
 }

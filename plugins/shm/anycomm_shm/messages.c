@@ -1,6 +1,4 @@
 /* Messages between two ranks: through a ring when small, and in one copy when large. */
-#include <string.h>
-
 #include "channel.h"
 
 #define SINGLE_COPY_BYTES (64 << 10)
@@ -50,7 +48,7 @@ static int copy_piece(Channel *channel, Pipe *pipe, Transfer *transfer, char *re
     transfer->moved++;
     start = index * piece;
     piece = smaller(piece, total - start);
-    if (!channel_copy(channel, transfer->peer, transfer->data + start, remote + start, piece, writing))
+    if (!copy_remote(channel, transfer->peer, transfer->data + start, remote + start, piece, writing))
         return 0;
     if (atomic_fetch_add(&pipe->copied, piece) + piece == total)
         bell_ring(&channel->desks[transfer->peer].bell);
@@ -75,7 +73,7 @@ static int send_step(Channel *channel, End *end, Transfer *transfer) {
     if (!has_room(channel, end, pipe, until)) return POLL_IDLE;
     if (piece) {
         char *to = piece > CELL_BYTES ? in_ring(channel, pipe, start) : cell->data;
-        memcpy(to, transfer->data + transfer->moved, piece);
+        copy(to, transfer->data + transfer->moved, piece);
     } else {
         cell->address = transfer->data;
         transfer->announced = 1;
@@ -86,6 +84,8 @@ static int send_step(Channel *channel, End *end, Transfer *transfer) {
     end->bytes = until;
     transfer->moved += piece;
     bell_ring(&channel->desks[transfer->peer].bell);
+    will_write(&pipe->cells[end->cells % CELLS], 1);
+    if (piece > CELL_BYTES) will_write(in_ring(channel, pipe, place(channel, until, piece)), piece);
     return transfer->moved == transfer->nbytes ? POLL_DONE : POLL_MOVED;
 }
 
@@ -102,11 +102,11 @@ static int receive_step(Channel *channel, End *end, Transfer *transfer) {
     size_t piece = cell->nbytes;
     if (piece > CELL_BYTES) {
         uint64_t start = place(channel, end->bytes, piece);
-        memcpy(transfer->data + transfer->moved, in_ring(channel, pipe, start), piece);
+        copy(transfer->data + transfer->moved, in_ring(channel, pipe, start), piece);
         end->bytes = start + whole_lines(piece);
         STORE(pipe->bytes_read, end->bytes);
     } else if (piece) {
-        memcpy(transfer->data + transfer->moved, cell->data, piece);
+        copy(transfer->data + transfer->moved, cell->data, piece);
     } else {
         if (!transfer->announced) {
             transfer->announced = 1;
@@ -140,7 +140,10 @@ int message_try(Channel *channel, int receiving, int peer, char *data, size_t nb
     if (channel->ends[index].first || nbytes > smaller(PIECE_BYTES, channel->ring_bytes / 4))
         return 0;
     Transfer transfer = {.data = data, .nbytes = nbytes, .peer = peer};
-    return step(channel, index, &transfer) == POLL_DONE;
+    /* A receive is usually posted when its sender is a moment from writing. */
+    for (int tries = receiving && !HINT(core_is_shared) ? 32 : 1; tries--; cpu_relax())
+        if (step(channel, index, &transfer) == POLL_DONE) return 1;
+    return 0;
 }
 
 void message_queue(Channel *channel, int receiving, Transfer *transfer) {

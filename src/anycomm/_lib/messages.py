@@ -116,7 +116,7 @@ class PostOffice:
         if not message.offered:
             if not board.wait_room(call.peer, 0):
                 return False
-            board.offer(call)
+            board.offer(call, True)
             message.offered = True
         return not engine.rendezvous or board.wait_accepted(call.peer, 0)
 

@@ -104,8 +104,9 @@ static inline void board_offer(Board *board, int peer, uint64_t signature) {
     uint64_t number = board->counts[peer].offered++;
     atomic_store_explicit(&board_tray(board, board->rank, peer)->envelopes[number % ENVELOPES],
                           board_envelope(signature, number), memory_order_release);
-    bell_ring(&board->seats[peer].bell);
 }
+
+static inline void board_ring(Board *board, int peer) { bell_ring(&board->seats[peer].bell); }
 
 static inline uint64_t board_next(Board *board, int peer) {
     Tray *tray = board_tray(board, peer, board->rank);

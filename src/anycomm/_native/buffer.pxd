@@ -36,4 +36,5 @@ cdef class Kind:
 
 cdef Kind kind_of(object array)
 cdef object read(object array, Kind kind, Span *span)
+cdef int read_ndarray(object array, Span *span) except -1
 cdef Buffer host_buffer(char *data, int64_t nbytes, int code, object owner)

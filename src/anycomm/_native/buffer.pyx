@@ -253,7 +253,7 @@ cdef object read(object array, Kind kind, Span *span):
             kind = kind_of(exported)
         array = exported
     if cnp.PyArray_Check(array):
-        read_numpy(<cnp.ndarray>array, span)
+        read_ndarray(array, span)
         return array
     if kind.exchange != NULL:
         (<DLExchange *>kind.exchange).describe(<void *>array, &tensor)
@@ -268,7 +268,7 @@ cdef object read(object array, Kind kind, Span *span):
                 "wrap it with numpy.asarray, or use the object calls"
             ) from None
         array = np.asarray(array if isinstance(array, np.generic) else view)
-        read_numpy(<cnp.ndarray>array, span)
+        read_ndarray(array, span)
         span.readonly |= view.readonly
         return array
     # The capsule is never marked as consumed, so its own destructor releases the tensor.
@@ -290,7 +290,8 @@ cdef inline bint on_host(int device_type) noexcept:
     return device_type in (DL_CPU, 3, 11)  # the others are pinned host memory
 
 
-cdef inline int read_numpy(cnp.ndarray array, Span *span) except -1:
+cdef int read_ndarray(object ndarray, Span *span) except -1:
+    cdef cnp.ndarray array = <cnp.ndarray>ndarray
     cdef int number = cnp.PyArray_TYPE(array), axis
     if number < 24:
         span.code = NUMPY_CODE[number]

@@ -3,7 +3,11 @@
 cdef inline object plain(object array, Span *span, bint writing):
     """What owns the memory of a contiguous, non-empty host array; None for anything else."""
     try:
-        owner = read(array, kind_of(array), span)
+        if cnp.PyArray_CheckExact(array):
+            read_ndarray(array, span)
+            owner = array
+        else:
+            owner = read(array, kind_of(array), span)
     except Exception:
         return None
     if owner is None or not span.contiguous or span.device_type != DL_CPU or not span.nbytes:
@@ -64,7 +68,7 @@ cdef inline Buffer as_typed(Span *span, owner):
 
 cdef inline int reduction_of(op, int code) except -2:
     """The reduction's code, if a backend can be given it as it is; else -1."""
-    found = REDUCTION_CODES.get(op) if type(op) is str else None
+    found = 0 if op is SUM else REDUCTION_CODES.get(op) if type(op) is str else None
     if found is None or code == BOOL or code >= COMPLEX64:
         return -1
     return -1 if <int>found == AVG and code < FLOAT16 else <int>found

@@ -13,7 +13,8 @@ from libc.string cimport memcpy, memset
 from posix.unistd cimport usleep
 
 from anycomm._native.buffer cimport (
-    BOOL, COMPLEX64, FLOAT16, UINT8, Buffer, Kind, Span, host_buffer, kind_of, read
+    BOOL, COMPLEX64, FLOAT16, UINT8, Buffer, Kind, Span, host_buffer, kind_of, read,
+    read_ndarray,
 )
 from anycomm._native.recorder cimport (
     ALL_GATHER, ALL_GATHER_OBJECT, ALL_REDUCE, ALL_TO_ALL, BARRIER, BROADCAST, RECV, REDUCE_SCATTER,
@@ -36,6 +37,7 @@ cdef enum:
     AVG = 4
     ROUTES = 6
     FLUSH_CALLS = 4096
+    SMALL_BYTES = 65536
 
 # How long a wait sleeps before it looks at deadlines and failures.
 cdef double SLICE = 0.05
@@ -43,6 +45,7 @@ cdef double SLICE = 0.05
 cdef double EAGER_SECONDS = 5e-6
 cdef tuple REDUCTIONS = _REDUCTIONS
 cdef dict REDUCTION_CODES = {name: code for code, name in enumerate(REDUCTIONS)}
+cdef object SUM = REDUCTIONS[0]
 cdef tuple NOTHING = ()
 cdef object NO_STREAM = 0
 cdef object dumps = pickle.dumps, loads = pickle.loads

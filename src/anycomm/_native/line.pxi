@@ -27,7 +27,7 @@ cdef class Line(Recorder):
     cdef public bint exposed       # the library has been given its buffers
     cdef public int pending        # unfinished tasks
     cdef public bint quick, rendezvous
-    cdef object post, supports
+    cdef object post, receive, supports
     cdef list natives
     cdef Route[ROUTES] routes
 
@@ -35,6 +35,7 @@ cdef class Line(Recorder):
         """Open the common calls onto these backends, or close them with None."""
         self.quick = messages is not None
         self.post = messages.post if self.quick else None
+        self.receive = messages.receive if self.quick and self.board is not None else None
         self.supports = collectives.supports if self.quick else None
         self.natives = [getattr(collectives, op) for op in OPS[:ROUTES]] if self.quick else None
 
@@ -129,25 +130,30 @@ cdef class Line(Recorder):
         cdef Board board = self.board
         while board is not None and not board.wait_room(call.peer, SLICE):
             self.stalled()
-        if self.rendezvous:
-            board.offer(call)
-            while not board.wait_accepted(call.peer, SLICE):
+        if board is not None:
+            # Ringing waits for the offer to be seen, so it comes after posting if it can.
+            board.offer(call, self.rendezvous)
+            while self.rendezvous and not board.wait_accepted(call.peer, SLICE):
                 self.stalled()
         self.inside = self.exposed = True
         handle = self.post(batch, NOTHING, NO_STREAM)
         self.inside = False
-        if board is not None and not self.rendezvous:
-            board.offer(call)  # after the data, so that the receiver finds both
+        if board is not None:
+            board.ring(call.peer)
         return handle
 
-    cdef inline object start_receive(self, Call call, tuple batch):
+    cdef inline object start_receive(self, Call call, tuple batch, bint block=False):
         if self.board is not None:
             while not self.board.wait_offered(call.peer, SLICE):
                 self.stalled()
             if not self.board.accept(call):
                 self.differs(call)
         self.inside = self.exposed = True
-        handle = self.post(NOTHING, batch, NO_STREAM)
+        if block and self.receive is not None:
+            self.receive(*<tuple>batch[0])
+            handle = None
+        else:
+            handle = self.post(NOTHING, batch, NO_STREAM)
         self.inside = False
         return handle
 
@@ -163,7 +169,10 @@ cdef class Line(Recorder):
         batch = ((as_bytes(span, owner), peer),)
         try:
             Line.enter(self, call, timeout)
-            handle = self.start_send(call, batch) if op == SEND else self.start_receive(call, batch)
+            if op == SEND:
+                handle = self.start_send(call, batch)
+            else:
+                handle = self.start_receive(call, batch, wait and span.nbytes <= SMALL_BYTES)
             if wait:
                 Line.finish(self, handle, span.nbytes)
         except BaseException as error:

@@ -46,7 +46,8 @@ cdef class Board:
     cpdef bint wait_room(self, int peer, double seconds) noexcept
     cpdef bint wait_accepted(self, int peer, double seconds) noexcept
     cpdef bint wait_offered(self, int peer, double seconds) noexcept
-    cpdef void offer(self, Call call) noexcept
+    cpdef void offer(self, Call call, bint ring) noexcept
+    cpdef void ring(self, int peer) noexcept
     cpdef bint accept(self, Call call) noexcept
 
 

@@ -32,6 +32,7 @@ cdef extern from "board.h" nogil:
     int board_offered(void *)
     uint64_t board_room(CBoard *, int)
     void board_offer(CBoard *, int, uint64_t)
+    void board_ring(CBoard *, int)
     int board_accept(CBoard *, int, uint64_t)
     Bell *board_own_bell(CBoard *)
 
@@ -296,8 +297,13 @@ cdef class Board:
         cdef Watch watch = Watch(&self.c, peer, 0)
         return wait_for(board_own_bell(&self.c), board_offered, &watch, seconds)
 
-    cpdef void offer(self, Call call) noexcept:
+    cpdef void offer(self, Call call, bint ring) noexcept:
         board_offer(&self.c, call.peer, call.signature)
+        if ring:
+            board_ring(&self.c, call.peer)
+
+    cpdef void ring(self, int peer) noexcept:
+        board_ring(&self.c, peer)
 
     cpdef bint accept(self, Call call) noexcept:
         """Take the peer's offer; False if it is not the message that `call` expects."""

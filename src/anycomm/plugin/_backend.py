@@ -69,6 +69,10 @@ class Backend(ABC):
     arrays: str | None = None
     """The array adapter that allocates and copies this backend's device memory."""
 
+    receive: Callable[[Buffer, int], object] | None = None
+    """A blocking `receive(buffer, peer)`, if that is quicker than `post`. The core may call it for
+    a small message in host memory whose sender is known to be posting it."""
+
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         self.rank = rank
         self.size = size

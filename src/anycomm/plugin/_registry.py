@@ -2,15 +2,17 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from importlib import metadata
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import pluggy
 
 from anycomm._errors import BackendUnavailableError
+from anycomm.plugin._entry_points import EntryPoint, installed
 from anycomm.plugin._hooks import API_VERSION, ArrayInfo, BackendInfo, Hooks
 
 Info = TypeVar("Info", BackendInfo, ArrayInfo)
+
+_LISTED = {"shm": 0, "mpi": 1, "torch": 2, "paddle": 3}  # installers don't keep their order
 
 
 class Entry(NamedTuple, Generic[Info]):
@@ -23,22 +25,18 @@ class Entry(NamedTuple, Generic[Info]):
 
 
 class Registry:
-    def __init__(self, entry_points: Iterable[metadata.EntryPoint]) -> None:
+    def __init__(self, entry_points: Iterable[EntryPoint]) -> None:
         self._manager = pluggy.PluginManager("anycomm")
         self._manager.add_hookspecs(Hooks)
         self.hook = self._manager.hook
         self.backends: list[Entry[BackendInfo]] = []
         self.arrays: list[Entry[ArrayInfo]] = []
-        owners: dict[int, str] = {}
-        found = []
-        for point in entry_points:
-            if id(point.dist) not in owners:  # reading a name parses the whole metadata file
-                owners[id(point.dist)] = point.dist.name if point.dist else "unknown"
-            found.append((owners[id(point.dist)], point))
         # Ours first, so that no other plugin takes their names.
-        found.sort(key=lambda item: (item[0] != "anycomm", item[0]))
-        for distribution, point in found:
-            self._load(point.name, distribution, point.load)
+        for point in sorted(
+            entry_points,
+            key=lambda p: (p.distribution != "anycomm", p.distribution, _LISTED.get(p.name, 9)),
+        ):
+            self._load(point.name, point.distribution, point.load)
 
     def _load(self, name: str, distribution: str, load: Callable[[], object]) -> None:
         try:
@@ -115,7 +113,7 @@ def registry() -> Registry:
     global _registry
     with _lock:
         if _registry is None:
-            _registry = Registry(metadata.entry_points(group="anycomm"))
+            _registry = Registry(installed())
         return _registry
 
 
@@ -129,6 +127,7 @@ def register(plugin: object) -> None:
         _admit(found.arrays, plugin, source, ArrayInfo)
     else:
         found.add(plugin, source)
-    for entry in (*found.backends[before[0] :], *found.arrays[before[1] :]):
+    added: list[Entry[Any]] = [*found.backends[before[0] :], *found.arrays[before[1] :]]
+    for entry in added:
         if entry.problem:
             raise ValueError(f"can't register {entry.name!r}: {entry.problem}")

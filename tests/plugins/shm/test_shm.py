@@ -20,7 +20,7 @@ SOURCE = ROOT / "plugins/shm/anycomm_shm"
 @pytest.fixture(scope="module")
 def stress(tmp_path_factory):
     program = tmp_path_factory.mktemp("stress") / "stress"
-    sources = [SOURCE / f"{name}.c" for name in ("channel", "messages", "collectives", "reduce")]
+    sources = sorted(SOURCE.glob("[!_]*.c"))
     flags = ["-O1", "-g", "-D_GNU_SOURCE", "-fsanitize=address,undefined"]
     flags += ["-fno-sanitize-recover=all", f"-I{SOURCE}", f"-I{ROOT / 'include'}"]
     built = ranks.command(

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from anycomm.harness.report._read import Findings, StrPath, read
-from anycomm.harness.results import write_csv
+from anycomm.harness.results import write_csv, write_file
 
 STDOUT = "-"
 
@@ -90,21 +90,11 @@ def _same_file(output: str, other: str) -> bool:
 
 
 def _save(path: str, data: bytes) -> None:
-    """A failure halfway leaves an earlier file as it was."""
     if path in (STDOUT, "/dev/stdout"):  # which may be a file that the shell appends to
         sys.stdout.buffer.write(data)
         sys.stdout.flush()
         return
     try:
-        if os.path.exists(path) and not os.path.isfile(path):  # a device, or a pipe
-            Path(path).write_bytes(data)
-            return
-        target = Path(os.path.realpath(path))
-        draft = target.with_name(f".report.{os.getpid()}")
-        try:
-            draft.write_bytes(data)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_file(path, data)
     except OSError as error:
         raise ValueError(f"{path}: it can't be written: {error.strerror or error}") from None

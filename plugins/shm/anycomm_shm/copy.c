@@ -1,0 +1,72 @@
+/* Copies of bulk data: within this process, and to or from another. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/uio.h>
+
+#include "channel.h"
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#define BOUNCE_BYTES (128 << 10)
+
+/* AMD's `rep movsb`, which glibc and the kernel use, is up to 15 times slower when the destination
+   is just past the source within a page. Two arrays allocated one after the other often are. */
+static int is_awkward(const char *to, const char *from) {
+#ifdef __SSE2__
+    return (((uintptr_t)to - (uintptr_t)from - 1) & 4095) < 31;
+#else
+    return (void)to, (void)from, 0;
+#endif
+}
+
+void copy_long(char *to, const char *from, size_t nbytes, int past_cache) {
+#ifdef __SSE2__
+    if (past_cache || is_awkward(to, from)) {
+        size_t at = -(uintptr_t)to & 63;
+        memcpy(to, from, at);
+        for (; at + 64 <= nbytes; at += 64)
+            for (size_t part = at; part < at + 64; part += 16) {
+                __m128i bits = _mm_loadu_si128((const __m128i *)(from + part));
+                if (past_cache) _mm_stream_si128((__m128i *)(to + part), bits);
+                else _mm_store_si128((__m128i *)(to + part), bits);
+            }
+        _mm_sfence();
+        to += at, from += at, nbytes -= at;
+    }
+#endif
+    (void)past_cache;
+    memcpy(to, from, nbytes);
+}
+
+static int across(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing) {
+    while (nbytes) {
+        struct iovec here = {local, nbytes}, there = {remote, nbytes};
+        ssize_t copied = (writing ? process_vm_writev : process_vm_readv)(
+            channel->pids[peer], &here, 1, &there, 1, 0);
+        if (copied <= 0) {
+            channel->error = copied ? errno : EFAULT;
+            channel->error_peer = peer;
+            return 0;
+        }
+        local += copied;
+        remote += copied;
+        nbytes -= (size_t)copied;
+    }
+    return 1;
+}
+
+int copy_remote(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing) {
+    int awkward = nbytes >= LONG_BYTES && (writing ? is_awkward(remote, local) : is_awkward(local, remote));
+    if (awkward && !channel->bounce) channel->bounce = aligned_alloc(4096, BOUNCE_BYTES + 4096);
+    if (!awkward || !channel->bounce) return across(channel, peer, local, remote, nbytes, writing);
+    char *bounce = channel->bounce + (((uintptr_t)remote + 2048) & 4095);
+    for (size_t at = 0; at < nbytes; at += BOUNCE_BYTES) {
+        size_t piece = smaller(nbytes - at, BOUNCE_BYTES);
+        if (writing) copy(bounce, local + at, piece);
+        if (!across(channel, peer, bounce, remote + at, piece, writing)) return 0;
+        if (!writing) copy(local + at, bounce, piece);
+    }
+    return 1;
+}
