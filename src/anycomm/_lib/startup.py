@@ -72,6 +72,7 @@ def _join(found: Launch, adoption: Adoption | None, timeout: float) -> Job:
             else:
                 met = rendezvous.meet(found, start_hub, timeout)
             control = Control(undo.enter_context(met[0]), timeout)
+            registry()  # while the hub's interpreter starts
             control.join(met[1], rank, timeout)
             undo.pop_all()
     except BaseException:
