@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # How many pytest processes run at once. Each starts ranks of its own.
-WORKERS ?= 2
+WORKERS ?= 3
 # More words for pytest, the benchmarks or scripts/test-gpu: make test ARGS="tests/job -x"
 ARGS ?=
 
@@ -29,7 +29,7 @@ lint: .venv/installed ## ruff, mypy and the import contracts
 	$(DEV) PYTHONPATH=plugins/example lint-imports --no-cache
 
 test: setup lint ## lint, then every test that isn't marked slow
-	$(DEV) pytest -m "not slow" -n $(WORKERS) --dist loadfile $(ARGS)
+	$(DEV) pytest -m "not slow" -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: setup ## the long and the huge tests, one at a time
 	$(DEV) pytest -m slow $(ARGS)

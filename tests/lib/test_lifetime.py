@@ -36,7 +36,7 @@ def split_often(backend, count):
 
 @pytest.mark.parametrize(
     "backend",
-    [pytest.param(b, marks=[pytest.mark.slow] * ("gloo" in b)) for b in ranks.CPU_BACKENDS],
+    [pytest.param(b, marks=[pytest.mark.slow] * (b != "shm")) for b in ranks.CPU_BACKENDS],
 )
 def test_a_thousand_splits_leak_nothing(backend):
     for growth in ranks.values(split_often, 2, backend, 1000, deadline=500):
