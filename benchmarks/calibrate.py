@@ -9,6 +9,9 @@ Exit status: 0 if both hold, else 1.
 
 import sys
 from typing import Any
+from unittest import mock
+
+import numpy as np
 
 import anycomm
 from anycomm.harness import bench
@@ -35,7 +38,10 @@ def agrees_with_mpi4py(comm: Any, say: Any) -> bool:
             assert library and library.time_us, "the mpi backend gave no baseline"
             ours.append(library.time_us)
             limits = ["-m", str(size), "-n", str(size), "--loop", "2000", "--loop-large", "200"]
-            ((_, mean, deviation),) = comm.broadcast_object(pingpong(MPI.COMM_WORLD, limits, False))
+            # It sends memory that was never written, all of which is the kernel's one zero page.
+            with mock.patch("numpy.empty", lambda count, dtype: np.zeros(count, dtype) + 1):
+                rows = pingpong(MPI.COMM_WORLD, limits, False)
+            ((_, mean, deviation),) = comm.broadcast_object(rows)
             theirs.append(mean * 1e6)
             deviations.append(deviation * 1e6)
         ratio, noise = paired_ratio(ours, theirs), median(deviations)

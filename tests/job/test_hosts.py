@@ -105,6 +105,28 @@ def test_two_hosts_of_two_ranks(hosts, backends):
         assert seconds < 2 + 5
 
 
+def cut_while_waiting():
+    import torch  # noqa: F401  (so that the import doesn't count against the timeout)
+
+    launched.together("imported", 4)
+    comm = anycomm.init("torch-gloo", timeout=20)
+    comm.barrier()
+    set_cable("down", comm)
+    began = time.monotonic()
+    seen = [attempt(comm.all_gather, np.zeros(4)), time.monotonic() - began]
+    set_cable("up", comm)
+    return seen
+
+
+@pytest.mark.slow
+def test_a_cut_link_is_noticed_before_the_timeout(hosts):
+    seen = launched.values(plain(hosts, [0, 0, 1, 1]), cut_while_waiting)
+    assert [error[:2] for error, _ in seen] == [
+        ["PeerLostError", r] for r in [[2, 3]] * 2 + [[0, 1]] * 2
+    ]
+    assert all(seconds < 20 for _, seconds in seen)
+
+
 def beside_torch():
     """Before the user's own group, after it, and through it."""
     import torch.distributed as dist

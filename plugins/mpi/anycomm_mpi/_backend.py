@@ -23,6 +23,7 @@ IN_PLACE_GATHER_BYTES = 64 << 20
 IN_PLACE_REDUCTION_BYTES = 4 << 20
 
 _IN_PLACE = MPI.IN_PLACE
+_abandoned: list[bytes] = []  # MPI may yet read these
 
 
 class _Requests:
@@ -73,6 +74,7 @@ class MpiBackend(Backend):
         self._comm.Set_errhandler(MPI.ERRORS_RETURN)
         self._on_device = device.kind == "cuda" and _library.cuda_aware()
         self._host_only = device == "cpu"
+        self._copied = b""
         self._isend = self._comm.Isend
         self._all_gather: Callable[..., None] = self._comm.Allgather
         self._all_reduce: Callable[..., None] = self._comm.Allreduce
@@ -89,6 +91,7 @@ class MpiBackend(Backend):
     def abort(self) -> None:
         """MPI can't cancel a collective, so the communicator is left as it is."""
         _library.in_doubt = True
+        _abandoned.append(self._copied)
 
     def post(
         self, sends: Sequence[Transfer], recvs: Sequence[Transfer], stream: int
@@ -122,6 +125,11 @@ class MpiBackend(Backend):
             return None
         return _Requests(getattr(self._comm, f"I{name.lower()}")(*arguments).Test)
 
+    def _copy(self, x: Buffer) -> bytes:
+        """mpi4py doesn't keep a nonblocking collective's buffers alive, so this does."""
+        self._copied = bytes(x)
+        return self._copied
+
     def barrier(self, stream: int, block: bool) -> Handle | None:
         return self._call("Barrier", block)
 
@@ -130,7 +138,7 @@ class MpiBackend(Backend):
 
     def all_gather(self, x: Buffer, out: Buffer, stream: int, block: bool) -> Handle | None:
         if out.nbytes < IN_PLACE_GATHER_BYTES and self._host_only:
-            source = bytes(x) if 0 <= x.address - out.address < out.nbytes else x
+            source = self._copy(x) if 0 <= x.address - out.address < out.nbytes else x
             if block:
                 return self._all_gather(source, out)
             return _Requests(self._comm.Iallgather(source, out).Test)
@@ -144,7 +152,7 @@ class MpiBackend(Backend):
     ) -> Handle | None:
         kind, op = TYPES[x.dtype], OPS[reduction]
         if x.nbytes < IN_PLACE_REDUCTION_BYTES:
-            source = bytes(x) if x.address == out.address else x
+            source = self._copy(x) if x.address == out.address else x
             if block:
                 return self._all_reduce((source, kind), (out, kind), op)
             return _Requests(self._comm.Iallreduce((source, kind), (out, kind), op).Test)
@@ -163,7 +171,7 @@ class MpiBackend(Backend):
             source = x[start : start + REDUCTION_BYTES]
             target = out and out[start : start + REDUCTION_BYTES]
             # MPICH reads the in-place marker as an address at any root but 0.
-            given = bytes(source) if out and out.address == x.address else source
+            given = self._copy(source) if out and out.address == x.address else source
             return method((given, kind), target and (target, kind), OPS[reduction], root)
 
         return _in_turn(map(piece, range(0, x.nbytes, REDUCTION_BYTES)))
@@ -172,7 +180,7 @@ class MpiBackend(Backend):
         return self._call("Alltoall", block, _bytes(x), _bytes(out))
 
     def broadcast(self, x: Buffer, root: int, stream: int, block: bool) -> Handle | None:
-        return self._call("Bcast", block, _bytes(x) if self._on_device else x, root)
+        return self._call("Bcast", block, _self._copy(x) if self._on_device else x, root)
 
     def gather(
         self, x: Buffer, out: Buffer | None, root: int, stream: int, block: bool
@@ -188,7 +196,7 @@ class MpiBackend(Backend):
         self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool
     ) -> Handle | None:
         # MPI's in-place form puts the result in the first row, and all ranks must use it.
-        source = bytes(x) if 0 <= out.address - x.address < x.nbytes else x
+        source = self._copy(x) if 0 <= out.address - x.address < x.nbytes else x
         kind = TYPES[x.dtype]
         return self._call(
             "Reduce_scatter_block", block, (source, kind), (out, kind), OPS[reduction]

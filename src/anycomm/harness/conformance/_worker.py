@@ -1,6 +1,8 @@
 """One rank of `anycomm check`: runs the cases that the referee hands it."""
 
+import atexit
 import contextlib
+import os
 import signal
 import sys
 import traceback
@@ -143,3 +145,8 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # Tearing the frameworks' modules down would take longer than a hundred cases.
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
