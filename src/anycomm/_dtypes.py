@@ -37,6 +37,12 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
+@cache
+def epsilon(dtype: np.dtype[Any]) -> float:
+    """The gap between 1 and the next number."""
+    return 2.0**-7 if dtype.name == "bfloat16" else float(np.finfo(dtype).eps)
+
+
 def reductions_of(dtype: str) -> tuple[str, ...]:
     if dtype.startswith("complex"):
         return ("sum", "avg")

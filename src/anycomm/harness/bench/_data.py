@@ -6,11 +6,10 @@ A large buffer repeats a short *tile* along its last axis, so the oracle is chea
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from anycomm import _arrays
+from anycomm import _arrays, _dtypes
 from anycomm._device import Device
 from anycomm._dtypes import numpy_dtype
 from anycomm.harness.operations import Array
@@ -20,7 +19,7 @@ _STRETCH = 64  # tiles compared at a time
 
 
 def epsilon(dtype: str) -> float:
-    return float(ml_dtypes.finfo(numpy_dtype(dtype)).eps)
+    return _dtypes.epsilon(numpy_dtype(dtype))
 
 
 def _values(dtype: str, reduction: str | None, ranks: int, count: int) -> Array:

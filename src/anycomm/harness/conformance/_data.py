@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
+from anycomm import _dtypes
 from anycomm._dtypes import numpy_dtype
 from anycomm.harness.operations import Array, Shape
 
@@ -37,7 +37,7 @@ def bound(terms: Sequence[Array], reduction: str | None) -> Array | None:
     magnitudes = np.abs(_widened(np.stack(terms)))
     scale = magnitudes.prod(axis=0) if reduction == "prod" else magnitudes.sum(axis=0)
     factor = 1 if reduction == "avg" else len(terms)
-    return np.asarray(factor * float(ml_dtypes.finfo(dtype).eps) * scale)
+    return np.asarray(factor * _dtypes.epsilon(np.dtype(dtype)) * scale)
 
 
 def _widened(array: Array) -> Array:

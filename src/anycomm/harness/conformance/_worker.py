@@ -2,12 +2,14 @@
 
 import atexit
 import contextlib
+import gc
 import os
 import signal
 import sys
 import traceback
 import warnings
 import zlib
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -19,6 +21,17 @@ from anycomm.harness.conformance._link import STARTUP, Link, Message, is_echo
 from anycomm.harness.conformance._plugins import load_plugins
 from anycomm.harness.conformance._trial import Record, SkipError, Trial
 from anycomm.plugin._registry import registry
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """A framework's objects live for ever, and scanning them would take seconds in all."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class Worker:
@@ -74,7 +87,7 @@ class Worker:
         if first:
             self._link.note(f"the import of {backend}", STARTUP)
             self._imported.add(backend)
-            with contextlib.suppress(Exception):  # `init` reports it, on every rank
+            with _importing(), contextlib.suppress(Exception):  # `init` reports it, on every rank
                 registry().backend(backend).factory()
             self._link.gather()  # a slow import must not count against the deadline
         self._link.note(f"init({backend!r}, check={check})", 60 if first else None)
@@ -86,7 +99,8 @@ class Worker:
             self._link.note(f"the import of {name}", STARTUP)
             reason = None
             try:
-                _arrays.adapter_named(name).empty((1,), "uint8", device)
+                with _importing():
+                    _arrays.adapter_named(name).empty((1,), "uint8", device)
             except Exception as error:
                 reason = f"{name} can't make arrays on {device.kind} here: {error!r:.150}"
             self._unusable[name, device] = next(filter(None, self._link.gather(reason)), None)
