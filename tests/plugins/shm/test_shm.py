@@ -113,3 +113,35 @@ def reduce_every_half():
 
 def test_16_bit_floats_round_as_numpy_does():
     assert all(ranks.values(reduce_every_half, 2))
+
+
+def at_offset(nbytes, offset):
+    """Zeroed bytes that start this far into a page, and the memory around them."""
+    whole = np.zeros(nbytes + 3 * 4096, "uint8")
+    start = -whole.ctypes.data % 4096 + 4096 + offset
+    return whole[start : start + nbytes], whole
+
+
+def copy_just_apart():
+    with anycomm.init("shm") as comm:
+        peer = 1 - comm.rank
+        for nbytes in (5000, 70_001, 300_003, 9 << 20):
+            data = [
+                np.random.default_rng(rank).integers(1, 256, nbytes, "uint8") for rank in (0, 1)
+            ]
+            for offset in (0, 1, 16, 31, 32):
+                x, _ = at_offset(nbytes, 0)
+                x[:] = data[comm.rank]
+                rows, around = at_offset(2 * nbytes, offset)
+                comm.all_gather(x, out=rows)
+                assert np.array_equal(rows, np.concatenate(data))
+                assert np.count_nonzero(around) == 2 * nbytes
+                got, around = at_offset(nbytes, offset)
+                for sender in (0, 1):
+                    comm.send(x, peer) if sender == comm.rank else comm.recv(got, peer)
+                assert np.array_equal(got, data[peer]) and np.count_nonzero(around) == nbytes
+    return True
+
+
+def test_buffers_that_are_just_apart_within_a_page():
+    assert all(ranks.values(copy_just_apart, 2))
