@@ -180,7 +180,7 @@ class MpiBackend(Backend):
         return self._call("Alltoall", block, _bytes(x), _bytes(out))
 
     def broadcast(self, x: Buffer, root: int, stream: int, block: bool) -> Handle | None:
-        return self._call("Bcast", block, _self._copy(x) if self._on_device else x, root)
+        return self._call("Bcast", block, _bytes(x) if self._on_device else x, root)
 
     def gather(
         self, x: Buffer, out: Buffer | None, root: int, stream: int, block: bool
