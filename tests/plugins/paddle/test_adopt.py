@@ -15,8 +15,9 @@ def start_paddle(comm):
     from anycomm_paddle._library import environment
 
     address = comm.broadcast_object(_store.serve("127.0.0.1"))
-    store = _store._connect(address, [])
+    store, fresh = _store._connect(address, []), _store._connect(address, [])
     store.set(address.secret, f"default {comm.size} no-gid")
+    fresh.set(address.secret, f"subgroup {comm.size} no-gid")
     paddle.base.core.create_or_get_global_tcp_store = lambda: store
     endpoints = [f"127.0.0.1:{1 + rank}" for rank in range(comm.size)]  # only counted
     variables = {
@@ -29,7 +30,10 @@ def start_paddle(comm):
     }
     with environment(variables):
         dist = paddle.distributed
-        return dist.init_parallel_env(), dist.new_group([0, 2]), dist.new_group([1])
+        world = dist.init_parallel_env()
+        # Paddle's Gloo groups share some keys, so new_group may read the default group's addresses.
+        dist.collective._set_default_store(fresh)
+        return world, dist.new_group([0, 2]), dist.new_group([1])
 
 
 def job():
