@@ -10,6 +10,7 @@ The function's first argument, if it is "mpi", has the ranks started by mpirun.
 """
 
 import contextlib
+import faulthandler
 import inspect
 import os
 import pickle
@@ -27,6 +28,7 @@ from pathlib import Path
 CPU_BACKENDS = ("shm", "mpi", "torch-gloo", "paddle-gloo")
 TESTS = Path(__file__).parent
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+SHOW_STACKS = signal.SIGURG  # which any other process ignores
 
 
 @dataclass
@@ -122,6 +124,10 @@ def run(function, n, *args, env=None, deadline=120, start=None):
         try:
             statuses = [process.wait(limit - time.monotonic()) for process in processes]
         except subprocess.TimeoutExpired:
+            for pid in tagged(environ["ANYCOMM_TEST_TAG"]):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, SHOW_STACKS)
+            time.sleep(0.5)
             logs = "\n".join(f"--- rank {rank}\n{output(rank)}" for rank in start)
             raise AssertionError(f"the ranks did not end in {deadline} s\n{logs}") from None
         outcomes = []
@@ -152,6 +158,7 @@ def _be_a_rank(folder):
     os.dup2(log, 1)
     os.dup2(log, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+    faulthandler.register(SHOW_STACKS, log)
     file, name, args = pickle.loads((folder / "call").read_bytes())
     value = runpy.run_path(file)[name](*args)
     (folder / f"{my_rank()}.value").write_bytes(pickle.dumps(value))
