@@ -98,16 +98,19 @@ abandoned: list[Event] = []
 """The ends of failed channels' work, which Paddle can't cancel."""
 
 
-def _check_not_stuck(device: Device) -> None:
-    stream = device.index, current_stream(device)
+def _drain(device: Device) -> None:
+    """Wait for the current stream. A channel may fail at any moment, and leave it stuck."""
+    end = Event(device)
     limit = time.monotonic() + _STUCK_SECONDS
-    while any(event.stream == stream and not event.done() for event in abandoned):
-        if time.monotonic() > limit:
+    while not end.done():  # Paddle's own wait holds the GIL
+        if not any(event.stream == end.stream and not event.done() for event in abandoned):
+            limit = time.monotonic() + _STUCK_SECONDS
+        elif time.monotonic() > limit:
             raise CommError(
                 f"Paddle's stream on {device} is stuck behind an NCCL call of a communicator that "
                 "failed, and Paddle can't abort NCCL; restart the process"
             )
-        time.sleep(0.01)
+        time.sleep(0)
 
 
 def copy(dst: Buffer, src: Buffer) -> None:
@@ -115,11 +118,9 @@ def copy(dst: Buffer, src: Buffer) -> None:
         return
     gpu = src.device if dst.device == "cpu" else dst.device
     waits = (dst.device == "cpu") != (src.device == "cpu")
-    if waits and abandoned:
-        _check_not_stuck(gpu)
+    if waits:
+        _drain(gpu)  # or CUDA would, for pageable memory, where nothing can interrupt it
     # A blocking copy would run on the legacy stream, unordered with the current one.
     tensor_of(dst.view("uint8")).copy_(tensor_of(src.view("uint8")), False)
     if waits:
-        copied = Event(gpu)
-        while not copied.done():  # Paddle's own wait holds the GIL
-            time.sleep(0)
+        _drain(gpu)

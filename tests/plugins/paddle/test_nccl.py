@@ -108,6 +108,10 @@ def adopted(comm):
 def deadline(comm):
     comm.barrier()
     if comm.rank == 0:
+        from anycomm_paddle._nccl import Nccl
+
+        # The abort has a thread of its own, and so may come after the program has gone on.
+        Nccl.abort = lambda self, abort=Nccl.abort: (time.sleep(0.5), abort(self))
         with pytest.raises(anycomm.CommTimeoutError) as caught:
             comm.barrier(timeout=0.5)
         with pytest.raises(anycomm.CommError, match="can't abort NCCL"):
