@@ -5,7 +5,7 @@ WORKERS ?= 3
 ARGS ?=
 
 NATIVE := $(wildcard src/anycomm/_native/*.pyx src/anycomm/_native/*.px[di] src/anycomm/_native/*.h \
-	include/*.h plugins/shm/*/*.pyx plugins/shm/*/*.pxd plugins/shm/*/*.h plugins/shm/*/[!_]*.c)
+	include/*.h plugins/*/*/*.pyx plugins/shm/*/*.pxd plugins/shm/*/*.h plugins/shm/*/[!_]*.c)
 BUILD_TOOLS := "setuptools>=77" "Cython>=3.0.11"
 DEV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 DEMO := PATH="$(CURDIR)/.venv-demo/bin:$$PATH"
@@ -45,7 +45,7 @@ bench: setup ## measure the speed targets against the libraries called directly
 
 clean: ## remove the environments and all that was built
 	rm -rf .venv .venv-demo .venv-mpich build dist *.egg-info
-	rm -f src/anycomm/_native/*.c src/anycomm/_native/*.so plugins/shm/*/_channel.c plugins/shm/*/*.so
+	rm -f src/anycomm/_native/*.c src/anycomm/_native/*.so plugins/*/*/_*.c plugins/*/*/*.so
 
 # Open MPI and MPICH can't share an environment. Each one imports the checkout.
 .venv/installed: requirements-dev.txt

@@ -45,6 +45,7 @@ EXTENSIONS = [
     extension("anycomm._native.buffer", f"{NATIVE}/buffer.pyx"),
     extension("anycomm._native.recorder", f"{NATIVE}/recorder.pyx"),
     extension("anycomm._native.fast", f"{NATIVE}/fast.pyx"),
+    extension("anycomm_mpi._direct", "plugins/mpi/anycomm_mpi/_direct.pyx"),
     extension(
         "anycomm_shm._channel",
         f"{SHM}/_channel.pyx",

@@ -15,10 +15,9 @@ from anycomm.plugin import (
 )
 from anycomm_mpi import _library
 from anycomm_mpi._baseline import baseline
-from anycomm_mpi._types import MPI, OPS, TYPES, is_right
+from anycomm_mpi._direct import FOUND, Direct
+from anycomm_mpi._types import MESSAGE_BYTES, MPI, OPS, REDUCTION_BYTES, TYPES, is_right
 
-MESSAGE_BYTES = 1 << 30  # Open MPI 5 refuses counts over 2**31
-REDUCTION_BYTES = 16 << 20  # a reduction takes scratch memory as large as its buffer
 IN_PLACE_GATHER_BYTES = 64 << 20
 IN_PLACE_REDUCTION_BYTES = 4 << 20
 
@@ -56,7 +55,9 @@ def _bytes(data: Buffer | None) -> Any:
     return data and MPI.buffer.fromaddress(data.address, data.nbytes)
 
 
-class MpiBackend(Backend):
+class _Calls(Backend):
+    """Every call, through mpi4py."""
+
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         super().__init__(rank, size, device, bootstrap)
         world = MPI.COMM_WORLD
@@ -75,10 +76,6 @@ class MpiBackend(Backend):
         self._on_device = device.kind == "cuda" and _library.cuda_aware()
         self._host_only = device == "cpu"
         self._copied = b""
-        self._isend = self._comm.Isend
-        self._all_gather: Callable[..., None] = self._comm.Allgather
-        self._all_reduce: Callable[..., None] = self._comm.Allreduce
-        self.receive = self._comm.Recv
 
     def addresses(self, device: Device) -> bool:
         return device == "cpu" or (self._on_device and device == self.device)
@@ -97,11 +94,6 @@ class MpiBackend(Backend):
         self, sends: Sequence[Transfer], recvs: Sequence[Transfer], stream: int
     ) -> Handle | None:
         comm = self._comm
-        if len(sends) + len(recvs) == 1 and self._host_only:
-            data, peer = (sends or recvs)[0]
-            if data.nbytes <= MESSAGE_BYTES:
-                request = self._isend(data, peer) if sends else comm.Irecv(data, peer)
-                return None if request.Test() else _Requests(request.Test)
         requests = [
             start(_bytes(piece), peer, 0)
             for start, transfers in ((comm.Irecv, recvs), (comm.Isend, sends))
@@ -139,9 +131,7 @@ class MpiBackend(Backend):
     def all_gather(self, x: Buffer, out: Buffer, stream: int, block: bool) -> Handle | None:
         if out.nbytes < IN_PLACE_GATHER_BYTES and self._host_only:
             source = self._copy(x) if 0 <= x.address - out.address < out.nbytes else x
-            if block:
-                return self._all_gather(source, out)
-            return _Requests(self._comm.Iallgather(source, out).Test)
+            return self._call("Allgather", block, source, out)
         own = out[self.rank * x.nbytes :][: x.nbytes]
         if x.address != own.address:  # MPI copies device memory too
             self._comm.Sendrecv(_bytes(x), self.rank, 0, _bytes(own), self.rank, 0)
@@ -153,9 +143,7 @@ class MpiBackend(Backend):
         kind, op = TYPES[x.dtype], OPS[reduction]
         if x.nbytes < IN_PLACE_REDUCTION_BYTES:
             source = self._copy(x) if x.address == out.address else x
-            if block:
-                return self._all_reduce((source, kind), (out, kind), op)
-            return _Requests(self._comm.Iallreduce((source, kind), (out, kind), op).Test)
+            return self._call("Allreduce", block, (source, kind), (out, kind), op)
         if x.address != out.address:
             memoryview(out)[:] = x
         method = self._comm.Allreduce if block else self._comm.Iallreduce
@@ -180,7 +168,7 @@ class MpiBackend(Backend):
         return self._call("Alltoall", block, _bytes(x), _bytes(out))
 
     def broadcast(self, x: Buffer, root: int, stream: int, block: bool) -> Handle | None:
-        return self._call("Bcast", block, _bytes(x) if self._on_device else x, root)
+        return self._call("Bcast", block, _bytes(x), root)
 
     def gather(
         self, x: Buffer, out: Buffer | None, root: int, stream: int, block: bool
@@ -206,3 +194,12 @@ class MpiBackend(Backend):
         self, op: str, x: Any, out: Buffer | None, reduction: str, root: int
     ) -> Callable[[], object] | None:
         return baseline(self._comm, op, x, out, reduction, root)
+
+
+class MpiBackend(Direct, _Calls):
+    def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
+        _Calls.__init__(self, rank, size, device, bootstrap)
+        # The two take different steps in a large collective, so all ranks must choose alike.
+        if all(bootstrap.all_gather(b"y" if FOUND and self._host_only else b"")):
+            self.connect(self._comm)
+            self.receive = self.receive_now

@@ -70,6 +70,14 @@ def _finalise(MPI: Any, ours: bool, pid: int) -> None:
         MPI.Finalize()
 
 
+def function(name: str) -> int:
+    """The address that mpi4py's own calls go to, a preloaded profiler's included; or 0."""
+    for scope in (None, start().__file__):
+        if found := getattr(ctypes.CDLL(scope), name, None):
+            return ctypes.cast(found, ctypes.c_void_p).value or 0
+    return 0
+
+
 @functools.cache
 def cuda_aware() -> bool:
     query = getattr(ctypes.CDLL(start().__file__), "MPIX_Query_cuda_support", None)

@@ -1,8 +1,11 @@
-"""The reductions that MPI gets right. Importing this starts MPI."""
+"""The sizes and reductions that MPI gets right. Importing this starts MPI."""
 
 from anycomm_mpi import _library
 
 MPI = _library.start()
+
+MESSAGE_BYTES = 1 << 30  # Open MPI 5 refuses counts over 2**31
+REDUCTION_BYTES = 16 << 20  # a reduction takes scratch memory as large as its buffer
 
 # Open MPI saturates sums of 8 and 16 bits, and float16 depends on the build.
 TYPES = {
