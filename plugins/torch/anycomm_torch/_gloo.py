@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,6 +55,10 @@ class Gloo(GroupBackend):
         finally:
             self._inside.pop()
         return None
+
+    def expect(self, buffer: Buffer, peer: int) -> Callable[[], object]:
+        works = self._transfer((), [(tensor_of(buffer), peer)], 0)
+        return partial(self._run, 0, list, works)
 
     def _copy(self, dst: Buffer, src: Buffer) -> None:
         ctypes.memmove(dst.address, src.address, src.nbytes)  # torch would wake its thread pool

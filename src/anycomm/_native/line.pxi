@@ -27,7 +27,7 @@ cdef class Line(Recorder):
     cdef public bint exposed       # the library has been given its buffers
     cdef public int pending        # unfinished tasks
     cdef public bint quick, rendezvous
-    cdef object post, receive, supports
+    cdef object post, receive, expect, supports
     cdef list natives
     cdef Route[ROUTES] routes
 
@@ -36,6 +36,7 @@ cdef class Line(Recorder):
         self.quick = messages is not None
         self.post = messages.post if self.quick else None
         self.receive = messages.receive if self.quick and self.board is not None else None
+        self.expect = messages.expect if self.quick and self.rendezvous else None
         self.supports = collectives.supports if self.quick else None
         self.natives = [getattr(collectives, op) for op in OPS[:ROUTES]] if self.quick else None
 
@@ -143,13 +144,20 @@ cdef class Line(Recorder):
         return handle
 
     cdef inline object start_receive(self, Call call, tuple batch, bint block=False):
+        complete = None
+        if self.expect is not None:  # the sender holds its message back until it is accepted
+            self.exposed = True
+            complete = self.expect(*<tuple>batch[0])
         if self.board is not None:
             while not self.board.wait_offered(call.peer, SLICE):
                 self.stalled()
             if not self.board.accept(call):
                 self.differs(call)
         self.inside = self.exposed = True
-        if block and self.receive is not None:
+        if complete is not None:
+            complete()
+            handle = None
+        elif block and self.receive is not None:
             self.receive(*<tuple>batch[0])
             handle = None
         else:

@@ -89,6 +89,14 @@ class Backend(ABC):
         Several batches may be in flight. `stream` is 0 for host memory.
         """
 
+    def expect(self, buffer: Buffer, peer: int) -> Callable[[], object] | None:
+        """Start a receive without waiting, and give a function that blocks until it is complete.
+
+        The core may try this on a `blocking` backend before the sender has come, and uses `post`
+        if it gives None. If the sender's call turns out to differ, nothing is sent.
+        """
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Release everything. No work is in flight, and every rank is closing."""
 
