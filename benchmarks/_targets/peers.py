@@ -143,7 +143,8 @@ class Paddle(_Framework):
 
     def __init__(self, comm: Any, folder: str) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            ends = comm.all_gather_object(f"127.0.0.1:{probe.getsockname()[1]}")
+            port = probe.getsockname()[1]
+        ends = comm.all_gather_object(f"127.0.0.1:{port}")  # once no probe can take a call
         os.environ.update(
             PADDLE_TRAINER_ID=str(comm.rank),
             PADDLE_TRAINERS_NUM=str(comm.size),
