@@ -91,8 +91,9 @@ def command(argv, *, env=None, deadline=120, cwd=None):
         )
 
 
-def run(function, n, *args, env=None, deadline=120, start=None):
-    """Each rank's outcome. `start` names the ranks to start, if not all."""
+def run(function, n, *args, env=None, deadline=120, start=None, within=()):
+    """Each rank's outcome. `start` names the ranks to start, if not all, and `within` is a command
+    that runs each of them, or mpirun."""
     start = range(n) if start is None else start
     with tempfile.TemporaryDirectory() as name, sandbox(env) as environ:
         folder = Path(name)
@@ -107,7 +108,7 @@ def run(function, n, *args, env=None, deadline=120, start=None):
         with open(folder / "launcher", "w") as log:
             processes = [
                 subprocess.Popen(
-                    line,
+                    [*within, *line],
                     env={**environ, **{key: str(value) for key, value in extra.items()}},
                     stdin=subprocess.DEVNULL,
                     stdout=log,

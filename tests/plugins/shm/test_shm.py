@@ -64,19 +64,13 @@ def move_much(backend, megabytes=96):
         return int(re.search(r"RssShmem:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def in_a_container(backend):
-    if os.geteuid() == 0:
-        libc = ctypes.CDLL(None)
-        # The ranks of MPI must share one /dev/shm, so theirs is left as it is.
-        if backend != "mpi" and libc.unshare(0x20000) == 0:
-            assert libc.mount(None, b"/", None, 0x44000, None) == 0  # mounts stay private
-            assert libc.mount(b"tmpfs", b"/dev/shm", b"tmpfs", 0, b"size=64m") == 0
-    return move_much(backend)
-
-
 @pytest.mark.parametrize("backend", ranks.CPU_BACKENDS)
 def test_large_messages_work_as_in_a_container(backend):
-    assert sum(ranks.values(in_a_container, 2, backend)) < (8 if backend == "shm" else 64)
+    script = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    small = ["unshare", "--mount", "sh", "-c", script, "sh"]
+    allowed = ranks.command([*small, "true"]).returncode == 0
+    taken = ranks.values(move_much, 2, backend, within=small if allowed else ())
+    assert sum(taken) < (8 if backend == "shm" else 64)
 
 
 def mappings_then_die():
