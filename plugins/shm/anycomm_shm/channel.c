@@ -6,22 +6,30 @@
 
 #define PROBE 0x616e79636f6d6d21
 
-/* Each rank's rings take about 4 MiB in all, and only the pages that are used. */
+/* Each rank's rings take about 4 MiB in all, and its blocks as much at most. Only used pages count. */
 static size_t ring_bytes(int size) {
     size_t nbytes = 256 << 10;
     while (nbytes > (16 << 10) && nbytes * (size_t)size > (4 << 20)) nbytes /= 2;
     return nbytes;
 }
 
+static size_t block_bytes(int size) { return smaller(32 << 10, ring_bytes(size) / 4); }
+
+static size_t pipe_bytes(int size) {
+    return sizeof(Pipe) + ring_bytes(size) + BLOCKS * block_bytes(size);
+}
+
 size_t channel_nbytes(int size) {
     size_t ranks = (size_t)size;
-    return sizeof(Bell) + ranks * sizeof(Desk) + ranks * ranks * (sizeof(Pipe) + ring_bytes(size));
+    return sizeof(Bell) + ranks * sizeof(Desk) + ranks * ranks * pipe_bytes(size);
 }
 
 int channel_attach(Channel *channel, char *memory, int rank, int size) {
     size_t ranks = (size_t)size;
     *channel = (Channel){.rank = rank, .size = size, .probe = PROBE};
     channel->ring_bytes = ring_bytes(size);
+    channel->block_bytes = block_bytes(size);
+    channel->pipe_bytes = pipe_bytes(size);
     channel->bell = (Bell *)memory;
     channel->desks = (Desk *)(channel->bell + 1);
     channel->pipes = (char *)(channel->desks + size);
@@ -29,12 +37,17 @@ int channel_attach(Channel *channel, char *memory, int rank, int size) {
     channel->ends = calloc(2 * ranks, sizeof(End));
     channel->busy = calloc(2 * ranks, sizeof(int));
     channel->sources = calloc(ranks, sizeof(char *));
-    return channel->pids && channel->ends && channel->busy && channel->sources;
+    channel->hands = calloc(ranks, sizeof(Hand));
+    for (int peer = 0; channel->hands && peer < size; peer++)
+        for (Hand *hand = &channel->hands[peer]; hand->count < BLOCKS; hand->count++)
+            hand->blocks[hand->count] = hand->count + BLOCKS * (rank > peer);
+    return channel->pids && channel->ends && channel->busy && channel->sources && channel->hands;
 }
 
 void channel_release(Channel *channel) {
     free(channel->pids);
     free(channel->ends);
+    free(channel->hands);
     free(channel->busy);
     free(channel->sources);
     free(channel->bounce);

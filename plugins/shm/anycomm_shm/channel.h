@@ -11,6 +11,7 @@
 #define CELLS 64
 #define CELL_BYTES 48
 #define SLOT_BYTES (512 << 10)
+#define BLOCKS 4 /* that each of two ranks starts with */
 
 /* One piece of a message. A small one shares the cache line of its flag. */
 typedef struct {
@@ -20,10 +21,11 @@ typedef struct {
     union {
         char data[CELL_BYTES];
         char *address;
+        int block; /* that holds a larger piece, or -1 for the ring */
     };
 } Cell;
 
-/* From one rank to another. A ring of bytes follows it, for pieces too large for their cell. */
+/* From one rank to another. A ring and some blocks follow it, for pieces too large for their cell. */
 typedef struct {
     Cell cells[CELLS];
     APART _Atomic uint32_t cells_read;
@@ -63,6 +65,11 @@ typedef struct {
     uint64_t bytes, bytes_read;
 } End;
 
+/* The blocks that this rank may write in for one peer, the most recently read last. */
+typedef struct {
+    int count, blocks[2 * BLOCKS];
+} Hand;
+
 enum { OP_BARRIER, OP_MOVE, OP_REDUCE, OP_REDUCE_SCATTER };
 enum { SUM, PROD, MIN, MAX, AVG };
 #define EVERY_RANK (-1)
@@ -81,12 +88,13 @@ typedef struct {
 typedef struct {
     int rank, size, single_copy;
     int error, error_peer; /* an errno value; the channel is then dead */
-    size_t ring_bytes;
+    size_t ring_bytes, block_bytes, pipe_bytes;
     Bell *bell; /* rung for collectives */
     Desk *desks;
     char *pipes;
     pid_t *pids;
     End *ends; /* to each peer, then from each */
+    Hand *hands;
     int *busy, busy_count;
     size_t queued[2]; /* sends and receives */
     const char **sources;
@@ -103,6 +111,7 @@ void let_siblings_copy(void);
 
 #define LONG_BYTES 2048
 void copy_long(char *to, const char *from, size_t nbytes, int past_cache);
+void copy_shared(char *to, const char *from, size_t nbytes);
 int copy_remote(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing);
 
 static inline void copy(char *to, const char *from, size_t nbytes) {
@@ -128,6 +137,15 @@ static inline void will_write(const void *start, size_t nbytes) {
         __asm__ volatile("prefetchw %0" : : "m"(((const char *)start)[at]));
 #else
         __builtin_prefetch((const char *)start + at, 1);
+#endif
+}
+
+/* Whether two copies through traded memory are known to be quicker than process_vm_readv. */
+static inline int trading_beats_one_copy(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return 0;
 #endif
 }
 

@@ -1,29 +1,29 @@
 /* Collectives, as rounds: every rank fills its slot, waits for all the others, and reads theirs.
 
    Two slots a rank are enough. One that starts round r + 2 has seen every rank show round r + 1,
-   which each did only after reading round r. */
+   which each did only after reading round r. For the same reason a rank may then write in any
+   part of round r's slots, and it takes a part that it read: those lines are in its own cache,
+   and fetching them back from a distant reader would make a round several times slower. */
 #include "channel.h"
 
 #define SINGLE_COPY_BYTES (64 << 10)
 #define SINGLE_COPY_STEP (16 << 20)
 /* Past this many bytes read from all peers, it is quicker for each rank to reduce only a share. */
 #define SHARE_BYTES (16 << 10)
+#define TRADE_BYTES (2 << 20)
+#define PAIR_BYTES (256 << 10) /* two ranks' rounds are small enough to stay in their own caches */
 #define STREAM_BYTES (8 << 20)
 
 /* A result too large to stay in the cache is written past it, which saves reading it first. */
 static void deliver(Channel *channel, char *out, const char *from, size_t nbytes) {
     if (channel->now.nbytes >= STREAM_BYTES && nbytes >= LONG_BYTES) copy_long(out, from, nbytes, 1);
-    else copy(out, from, nbytes);
+    else copy_shared(out, from, nbytes);
 }
 
 enum { FIRST, SECOND };
 
 static Slot *slot_of(Channel *channel, int rank, uint64_t round) {
     return &channel->desks[rank].slots[round & 1];
-}
-
-static char *space(Slot *slot, size_t nbytes) {
-    return nbytes <= CELL_BYTES ? slot->small : slot->large;
 }
 
 static int among(int who, int rank) { return who == EVERY_RANK || who == rank; }
@@ -41,13 +41,35 @@ static size_t row_at(Collective *now, int rank, size_t stride) {
     return now->stacked ? (size_t)rank * stride : 0;
 }
 
+/* Where `rank` leaves what all are to read. Neighbours trade places on every other use of a slot. */
+static char *notice(Channel *channel, int rank, uint64_t round) {
+    int place = rank ^ (int)(round >> 1 & 1);
+    return slot_of(channel, place < channel->size ? place : rank, round)->large;
+}
+
+/* Where one rank leaves this round's `nbytes` for another. The two trade places likewise. */
+static char *letter(Channel *channel, int from, int to, size_t nbytes) {
+    int traded = channel->round >> 1 & 1;
+    return slot_of(channel, traded ? to : from, channel->round)->large + (size_t)(traded ? from : to) * nbytes;
+}
+
+/* Where the current piece passes from one rank to another. */
+static char *passage(Channel *channel, int from, int to) {
+    Collective *now = &channel->now;
+    if (now->piece * rows(channel) <= CELL_BYTES)
+        return slot_of(channel, from, channel->round)->small + row_at(now, to, now->piece);
+    return now->stacked ? letter(channel, from, to, now->piece) : notice(channel, from, channel->round);
+}
+
 static char *out_from(Collective *now, int rank) {
     return now->out + (now->from == EVERY_RANK ? (size_t)rank * now->nbytes : 0) + now->offset;
 }
 
 static int in_one_copy(Channel *channel) {
-    return channel->single_copy && channel->now.op == OP_MOVE &&
-           channel->now.nbytes >= SINGLE_COPY_BYTES;
+    Collective *now = &channel->now;
+    if (!channel->single_copy || now->op != OP_MOVE || now->nbytes < SINGLE_COPY_BYTES) return 0;
+    int trade = channel->size == 2 && now->from == EVERY_RANK && now->to == EVERY_RANK;
+    return !(trade && now->nbytes < TRADE_BYTES && trading_beats_one_copy());
 }
 
 static int in_shares(Channel *channel) {
@@ -55,10 +77,14 @@ static int in_shares(Channel *channel) {
            channel->now.nbytes * (size_t)(channel->size - 1) > SHARE_BYTES;
 }
 
+static size_t whole_share(Channel *channel) {
+    size_t size = (size_t)channel->size;
+    return whole_lines((channel->now.piece + size - 1) / size);
+}
+
 /* The part of the current piece that `rank` reduces. */
 static size_t share(Channel *channel, int rank, size_t *start) {
-    size_t piece = channel->now.piece, size = (size_t)channel->size;
-    size_t each = whole_lines((piece + size - 1) / size);
+    size_t piece = channel->now.piece, each = whole_share(channel);
     *start = smaller((size_t)rank * each, piece);
     return smaller(each, piece - *start);
 }
@@ -72,21 +98,20 @@ static void fill(Channel *channel, Slot *slot) {
         slot->address = now->x;
         return;
     }
-    now->piece = smaller(left, SLOT_BYTES / rows(channel) & ~(size_t)15);
+    size_t size = (size_t)channel->size, room = size == 2 ? PAIR_BYTES : SLOT_BYTES;
+    size_t each = room / size & ~(size_t)63;
+    now->piece = smaller(left, now->stacked ? each : each * size);
     if (!among(now->from, channel->rank)) return;
-    char *to = space(slot, now->piece * rows(channel));
     const char *x = now->x + now->offset;
-    if (in_shares(channel)) {
-        size_t start, own = share(channel, channel->rank, &start);
-        copy(to, x, start);
-        copy(to + start + own, x + start + own, now->piece - start - own);
-    } else if (now->stacked) {
-        for (int step = 1; step < channel->size; step++) {
-            size_t peer = (size_t)peer_at(channel, step);
-            copy(to + peer * now->piece, x + peer * now->nbytes, now->piece);
+    int readers = in_shares(channel) || now->stacked ? channel->size - 1 : 1;
+    for (int step = 1; step <= readers; step++) {
+        int peer = peer_at(channel, step);
+        if (in_shares(channel)) {
+            size_t start, nbytes = share(channel, peer, &start);
+            copy_shared(letter(channel, channel->rank, peer, whole_share(channel)), x + start, nbytes);
+        } else {
+            copy_shared(passage(channel, channel->rank, peer), x + row_at(now, peer, now->nbytes), now->piece);
         }
-    } else {
-        copy(to, x, now->piece);
     }
 }
 
@@ -110,19 +135,17 @@ static void read_rows(Channel *channel) {
             char *x = (char *)slot->address + row_at(now, channel->rank, now->nbytes) + now->offset;
             copy_remote(channel, peer, out_from(now, peer), x, now->piece, 0);
         } else {
-            char *piece = space(slot, now->piece * rows(channel));
-            deliver(channel, out_from(now, peer), piece + row_at(now, channel->rank, now->piece), now->piece);
+            deliver(channel, out_from(now, peer), passage(channel, peer, channel->rank), now->piece);
         }
     }
 }
 
 /* Reduces straight out of the peers' slots, in rank order, so every rank gets the same bits. */
-static void reduce_slots(Channel *channel, char *out, const char *own, size_t start, size_t nbytes) {
+static void reduce_slots(Channel *channel, char *out, const char *own, size_t nbytes) {
     Collective *now = &channel->now;
-    for (int rank = 0; rank < channel->size; rank++) {
-        Slot *slot = slot_of(channel, rank, channel->round);
-        channel->sources[rank] = space(slot, now->piece * rows(channel)) + start;
-    }
+    size_t each = in_shares(channel) ? whole_share(channel) : 0;
+    for (int from = 0; from < channel->size; from++)
+        channel->sources[from] = each ? letter(channel, from, channel->rank, each) : passage(channel, from, channel->rank);
     channel->sources[channel->rank] = own;
     reduce(out, channel->sources, channel->size, nbytes, now->dtype, now->reduction);
 }
@@ -132,8 +155,7 @@ static void read_shares(Channel *channel) {
     for (int step = 0; step < channel->size; step++) {
         int peer = peer_at(channel, step);
         size_t start, nbytes = share(channel, peer, &start);
-        char *reduced = slot_of(channel, peer, channel->round)->large + start;
-        deliver(channel, now->out + now->offset + start, reduced, nbytes);
+        deliver(channel, now->out + now->offset + start, notice(channel, peer, channel->round), nbytes);
     }
 }
 
@@ -143,8 +165,7 @@ static void drain(Channel *channel) {
     if (in_shares(channel)) {
         if (now->phase == FIRST) {
             size_t start, nbytes = share(channel, rank, &start);
-            char *next = slot_of(channel, rank, channel->round + 1)->large + start;
-            reduce_slots(channel, next, now->x + now->offset + start, start, nbytes);
+            reduce_slots(channel, notice(channel, rank, channel->round + 1), now->x + now->offset + start, nbytes);
             now->phase = SECOND;
             return;
         }
@@ -157,7 +178,7 @@ static void drain(Channel *channel) {
         read_rows(channel);
     } else if (receives) {
         const char *own = now->x + row_at(now, rank, now->nbytes) + now->offset;
-        reduce_slots(channel, now->out + now->offset, own, row_at(now, rank, now->piece), now->piece);
+        reduce_slots(channel, now->out + now->offset, own, now->piece);
     }
     now->offset += now->piece;
     if (now->offset < now->nbytes) return;
@@ -187,9 +208,9 @@ int collective_poll(void *subject) {
     drain(channel);
     now->shown = 0;
     if (now->finished) {
-        Slot *next = slot_of(channel, channel->rank, channel->round + 1);
-        will_write(next, 1);
-        if (now->nbytes > CELL_BYTES) will_write(next->large, now->nbytes);
+        will_write(slot_of(channel, channel->rank, channel->round + 1), 1);
+        if (now->nbytes > CELL_BYTES && !now->stacked)
+            will_write(notice(channel, channel->rank, channel->round + 1), now->nbytes);
     }
     return now->finished || channel->error ? POLL_DONE : POLL_MOVED;
 }

@@ -6,7 +6,7 @@
 #include "channel.h"
 
 #ifdef __SSE2__
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 #define BOUNCE_BYTES (128 << 10)
@@ -38,6 +38,29 @@ void copy_long(char *to, const char *from, size_t nbytes, int past_cache) {
 #endif
     (void)past_cache;
     memcpy(to, from, nbytes);
+}
+
+#ifdef __x86_64__
+__attribute__((target("avx2"))) static size_t copy_avx2(char *to, const char *from, size_t nbytes) {
+    size_t at = -(uintptr_t)to & 63;
+    memcpy(to, from, at);
+    for (; at + 64 <= nbytes; at += 64) {
+        __m256i low = _mm256_loadu_si256((const __m256i *)(from + at));
+        __m256i high = _mm256_loadu_si256((const __m256i *)(from + at + 32));
+        _mm256_store_si256((__m256i *)(to + at), low);
+        _mm256_store_si256((__m256i *)(to + at + 32), high);
+    }
+    return at;
+}
+#endif
+
+/* Plain loads fetch another core's lines faster than `rep movsb` does. */
+void copy_shared(char *to, const char *from, size_t nbytes) {
+    size_t at = 0;
+#ifdef __x86_64__
+    if (nbytes >= LONG_BYTES && __builtin_cpu_supports("avx2")) at = copy_avx2(to, from, nbytes);
+#endif
+    copy(to + at, from + at, nbytes - at);
 }
 
 static int across(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing) {

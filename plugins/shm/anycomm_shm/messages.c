@@ -1,17 +1,19 @@
-/* Messages between two ranks: through a ring when small, and in one copy when large. */
+/* Messages between two ranks: through shared memory when small, and in one copy when large.
+
+   A rank keeps each block that it reads, and sends its next piece in it, since those lines are in
+   its own cache. Traffic that goes one way leaves the sender no blocks, and so uses the ring. */
 #include "channel.h"
 
 #define SINGLE_COPY_BYTES (64 << 10)
-#define PIECE_BYTES (32 << 10)
+#define TRADE_BYTES (128 << 10)
 #define CLAIM_BYTES (4 << 20)
-_Static_assert(PIECE_BYTES < SINGLE_COPY_BYTES, "message_try must not announce a single copy");
 
 #define LOAD(word) atomic_load_explicit(&(word), memory_order_acquire)
 #define STORE(word, value) atomic_store_explicit(&(word), value, memory_order_release)
 
 static Pipe *pipe_of(Channel *channel, int from, int to) {
     size_t index = (size_t)from * (size_t)channel->size + (size_t)to;
-    return (Pipe *)(channel->pipes + index * (sizeof(Pipe) + channel->ring_bytes));
+    return (Pipe *)(channel->pipes + index * channel->pipe_bytes);
 }
 
 /* Where the next piece starts, as a count of bytes: a piece never wraps around the ring. */
@@ -22,6 +24,20 @@ static uint64_t place(Channel *channel, uint64_t bytes, size_t nbytes) {
 
 static char *in_ring(Channel *channel, Pipe *pipe, uint64_t bytes) {
     return (char *)(pipe + 1) + (bytes & (channel->ring_bytes - 1));
+}
+
+static char *in_block(Channel *channel, int peer, int block) {
+    int ours = block / BLOCKS == (channel->rank > peer);
+    Pipe *pipe = ours ? pipe_of(channel, channel->rank, peer) : pipe_of(channel, peer, channel->rank);
+    return (char *)(pipe + 1) + channel->ring_bytes + (size_t)(block % BLOCKS) * channel->block_bytes;
+}
+
+/* Never for a message of one piece, which `message_try` relies on. */
+static int in_one_copy(Channel *channel, Transfer *transfer) {
+    size_t nbytes = transfer->nbytes;
+    if (!channel->single_copy || nbytes < SINGLE_COPY_BYTES || transfer->moved) return 0;
+    size_t held = (size_t)channel->hands[transfer->peer].count * channel->block_bytes;
+    return nbytes > smaller(held, TRADE_BYTES) || !trading_beats_one_copy();
 }
 
 static int has_room(Channel *channel, End *end, Pipe *pipe, uint64_t until) {
@@ -63,17 +79,23 @@ static int send_step(Channel *channel, End *end, Transfer *transfer) {
         return LOAD(pipe->copied) == transfer->nbytes ? POLL_DONE : moved ? POLL_MOVED : POLL_IDLE;
     }
     Cell *cell = &pipe->cells[end->cells % CELLS];
-    size_t piece = smaller(transfer->nbytes - transfer->moved, smaller(PIECE_BYTES, channel->ring_bytes / 4));
-    if (channel->single_copy && transfer->nbytes >= SINGLE_COPY_BYTES) piece = 0;
+    size_t piece = smaller(transfer->nbytes - transfer->moved, channel->block_bytes);
+    if (in_one_copy(channel, transfer)) piece = 0;
+    Hand *hand = &channel->hands[transfer->peer];
+    int by_ring = piece > CELL_BYTES && !hand->count;
     uint64_t start = end->bytes, until = start;
-    if (piece > CELL_BYTES) {
+    if (by_ring) {
         start = place(channel, start, piece);
         until = start + whole_lines(piece);
     }
     if (!has_room(channel, end, pipe, until)) return POLL_IDLE;
-    if (piece) {
-        char *to = piece > CELL_BYTES ? in_ring(channel, pipe, start) : cell->data;
-        copy(to, transfer->data + transfer->moved, piece);
+    if (piece > CELL_BYTES) {
+        int block = by_ring ? -1 : hand->blocks[--hand->count];
+        char *to = by_ring ? in_ring(channel, pipe, start) : in_block(channel, transfer->peer, block);
+        copy_shared(to, transfer->data + transfer->moved, piece);
+        cell->block = block;
+    } else if (piece) {
+        copy(cell->data, transfer->data + transfer->moved, piece);
     } else {
         cell->address = transfer->data;
         transfer->announced = 1;
@@ -85,7 +107,7 @@ static int send_step(Channel *channel, End *end, Transfer *transfer) {
     transfer->moved += piece;
     bell_ring(&channel->desks[transfer->peer].bell);
     will_write(&pipe->cells[end->cells % CELLS], 1);
-    if (piece > CELL_BYTES) will_write(in_ring(channel, pipe, place(channel, until, piece)), piece);
+    if (by_ring) will_write(in_ring(channel, pipe, place(channel, until, piece)), piece);
     return transfer->moved == transfer->nbytes ? POLL_DONE : POLL_MOVED;
 }
 
@@ -100,9 +122,14 @@ static int receive_step(Channel *channel, End *end, Transfer *transfer) {
         return POLL_IDLE;
     }
     size_t piece = cell->nbytes;
-    if (piece > CELL_BYTES) {
+    if (piece > CELL_BYTES && cell->block >= 0) {
+        Hand *hand = &channel->hands[transfer->peer];
+        char *from = in_block(channel, transfer->peer, cell->block);
+        copy_shared(transfer->data + transfer->moved, from, piece);
+        hand->blocks[hand->count++] = cell->block;
+    } else if (piece > CELL_BYTES) {
         uint64_t start = place(channel, end->bytes, piece);
-        copy(transfer->data + transfer->moved, in_ring(channel, pipe, start), piece);
+        copy_shared(transfer->data + transfer->moved, in_ring(channel, pipe, start), piece);
         end->bytes = start + whole_lines(piece);
         STORE(pipe->bytes_read, end->bytes);
     } else if (piece) {
@@ -137,8 +164,7 @@ static int step(Channel *channel, int index, Transfer *transfer) {
 /* Completes a message of one piece at once, or does nothing. */
 int message_try(Channel *channel, int receiving, int peer, char *data, size_t nbytes) {
     int index = receiving * channel->size + peer;
-    if (channel->ends[index].first || nbytes > smaller(PIECE_BYTES, channel->ring_bytes / 4))
-        return 0;
+    if (channel->ends[index].first || nbytes > channel->block_bytes) return 0;
     Transfer transfer = {.data = data, .nbytes = nbytes, .peer = peer};
     /* A receive is usually posted when its sender is a moment from writing. */
     for (int tries = receiving && !HINT(core_is_shared) ? 32 : 1; tries--; cpu_relax())
