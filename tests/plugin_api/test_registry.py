@@ -98,6 +98,12 @@ def test_listing_imports_no_framework():
     assert (done.returncode, done.stdout.strip()) == (0, ""), done.stderr
 
 
+def test_starting_shm_leaves_out_the_slow_metadata_reader():
+    code = "import sys, anycomm; anycomm.init('shm'); print('importlib.metadata' in sys.modules)"
+    done = ranks.command([sys.executable, "-c", code])
+    assert (done.returncode, done.stdout) == (0, "False\n"), done.stderr
+
+
 @pytest.fixture
 def empty(monkeypatch):
     monkeypatch.setattr(_registry, "_registry", _registry.Registry([]))

@@ -1,7 +1,7 @@
 """Whether each backend can run here, found without importing torch, which takes seconds."""
 
 import re
-from importlib import metadata, util
+from importlib import util
 from pathlib import Path
 
 _OLDEST = (2, 11)
@@ -10,6 +10,8 @@ _OLDEST = (2, 11)
 def gloo_unavailable() -> str | None:
     if _folder() is None:
         return 'PyTorch is not installed; run pip install "anycomm[torch]"'
+    from importlib import metadata  # slow, and every init loads this plugin
+
     try:
         version = metadata.version("torch")
     except metadata.PackageNotFoundError:  # a source tree on the path

@@ -34,7 +34,7 @@ def test_no_torch(monkeypatch):
 
 @pytest.mark.parametrize(("version", "old"), [("2.9.1", True), ("2.11.0a0+git1", False)])
 def test_oldest_version(monkeypatch, version, old):
-    monkeypatch.setattr(_available.metadata, "version", lambda name: version)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: version)
     assert ("too old" in str(_available.gloo_unavailable())) == old
 
 
