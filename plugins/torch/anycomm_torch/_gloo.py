@@ -14,11 +14,12 @@ import torch.distributed as dist
 
 from anycomm.plugin import Bootstrap, Buffer, Device, Handle
 from anycomm_torch._arrays import tensor_of
-from anycomm_torch._group import NEVER, GroupBackend
+from anycomm_torch._group import NEVER, GroupBackend, typed
 from anycomm_torch._options import options
 from anycomm_torch._store import BootstrapStore
 
 _UNUSED_TAG = 2
+_FEW_RANKS, _FEW_BYTES = 8, 64 << 10
 _GRACE = 1.0
 """The seconds that `abort` gives other threads to leave the library."""
 
@@ -75,6 +76,22 @@ class Gloo(GroupBackend):
         mine = tensor_of(x)
         sends = [(mine, peer) for peer in self._peers]
         return self._run(stream, self._spread, sends, self._rows(out), self._row(out, self.rank), x)
+
+    def all_reduce(
+        self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool
+    ) -> Handle | None:
+        if reduction != "sum" or self.size > _FEW_RANKS or len(self._peers) * x.nbytes > _FEW_BYTES:
+            return super().all_reduce(x, out, reduction, stream, block)
+        # One exchange, where Gloo's ring takes two steps a rank, on another thread.
+        memory = torch.empty(self.size * x.nbytes, dtype=torch.uint8, device="cpu")
+        rows = Buffer(memory.data_ptr(), self.size * x.nbytes, owner=memory)
+        self.all_gather(x, rows, stream, block)
+        dtype = typed(x.dtype)
+        first, *rest = (tensor_of(self._row(rows, rank), dtype) for rank in range(self.size))
+        total = tensor_of(out, dtype)
+        for row in rest:  # in rank order, so that all get the same bits
+            first = torch.add(first, row, out=total)
+        return None
 
     def close(self) -> None:
         self._group = None  # its destructor joins the threads and closes the sockets
