@@ -2,6 +2,7 @@ import ctypes
 import os
 import platform
 import re
+import shutil
 import signal
 import struct
 from pathlib import Path
@@ -68,7 +69,7 @@ def move_much(backend, megabytes=96):
 def test_large_messages_work_as_in_a_container(backend):
     script = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     small = ["unshare", "--mount", "sh", "-c", script, "sh"]
-    allowed = ranks.command([*small, "true"]).returncode == 0
+    allowed = shutil.which("unshare") and ranks.command([*small, "true"]).returncode == 0
     taken = ranks.values(move_much, 2, backend, within=small if allowed else ())
     assert sum(taken) < (8 if backend == "shm" else 64)
 
