@@ -268,6 +268,17 @@ def test_exit_with_a_worker_inside_paddle():
     assert "KeyError" in failing.output and "FatalError" not in failing.output + other.output
 
 
+def thousand_splits():
+    with anycomm.init(BACKEND) as comm:
+        return growth(comm, 1000)
+
+
+@pytest.mark.slow
+def test_a_thousand_splits_leak_nothing():
+    for threads, descriptors, resident in ranks.values(thousand_splits, 3, deadline=550):
+        assert threads <= 0 and descriptors <= 0 and resident < 8 << 20
+
+
 def huge():
     with anycomm.init(BACKEND) as comm:
         x = np.zeros(2**31 + 4096, "uint8")

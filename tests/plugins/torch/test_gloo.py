@@ -175,6 +175,17 @@ def test_splits_leave_no_thread_or_descriptor(found):
         assert threads <= 2 and descriptors <= 2  # a thread may be on its way out
 
 
+def a_thousand_splits():
+    with anycomm.init("torch-gloo") as comm:
+        return churn(comm, 1000)
+
+
+@pytest.mark.slow
+def test_a_thousand_splits_leak_nothing():
+    for threads, descriptors, memory in ranks.values(a_thousand_splits, 3, deadline=500):
+        assert threads <= 2 and descriptors <= 2 and memory < 8 << 20
+
+
 def huge():
     count = (1 << 31) + 4099
     with anycomm.init("torch-gloo") as comm:
