@@ -13,7 +13,7 @@ static size_t ring_bytes(int size) {
     return nbytes;
 }
 
-static size_t block_bytes(int size) { return smaller(32 << 10, ring_bytes(size) / 4); }
+static size_t block_bytes(int size) { return smaller(PIECE_BYTES, ring_bytes(size) / 4); }
 
 static size_t pipe_bytes(int size) {
     return sizeof(Pipe) + ring_bytes(size) + BLOCKS * block_bytes(size);

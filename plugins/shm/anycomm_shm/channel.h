@@ -11,6 +11,7 @@
 #define CELLS 64
 #define CELL_BYTES 48
 #define SLOT_BYTES (512 << 10)
+#define PIECE_BYTES (32 << 10) /* the most of a message that one cell announces */
 #define BLOCKS 4 /* that each of two ranks starts with */
 
 /* One piece of a message. A small one shares the cache line of its flag. */

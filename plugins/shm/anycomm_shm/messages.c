@@ -7,6 +7,7 @@
 #define SINGLE_COPY_BYTES (64 << 10)
 #define TRADE_BYTES (128 << 10)
 #define CLAIM_BYTES (4 << 20)
+_Static_assert(PIECE_BYTES < SINGLE_COPY_BYTES, "message_try must not announce a single copy");
 
 #define LOAD(word) atomic_load_explicit(&(word), memory_order_acquire)
 #define STORE(word, value) atomic_store_explicit(&(word), value, memory_order_release)
@@ -32,7 +33,6 @@ static char *in_block(Channel *channel, int peer, int block) {
     return (char *)(pipe + 1) + channel->ring_bytes + (size_t)(block % BLOCKS) * channel->block_bytes;
 }
 
-/* Never for a message of one piece, which `message_try` relies on. */
 static int in_one_copy(Channel *channel, Transfer *transfer) {
     size_t nbytes = transfer->nbytes;
     if (!channel->single_copy || nbytes < SINGLE_COPY_BYTES || transfer->moved) return 0;
