@@ -53,14 +53,6 @@ static char *letter(Channel *channel, int from, int to, size_t nbytes) {
     return slot_of(channel, traded ? to : from, channel->round)->large + (size_t)(traded ? from : to) * nbytes;
 }
 
-/* Where the current piece passes from one rank to another. */
-static char *passage(Channel *channel, int from, int to) {
-    Collective *now = &channel->now;
-    if (now->piece * rows(channel) <= CELL_BYTES)
-        return slot_of(channel, from, channel->round)->small + row_at(now, to, now->piece);
-    return now->stacked ? letter(channel, from, to, now->piece) : notice(channel, from, channel->round);
-}
-
 static char *out_from(Collective *now, int rank) {
     return now->out + (now->from == EVERY_RANK ? (size_t)rank * now->nbytes : 0) + now->offset;
 }
@@ -89,6 +81,15 @@ static size_t share(Channel *channel, int rank, size_t *start) {
     return smaller(each, piece - *start);
 }
 
+/* Where the current piece passes from one rank to another. */
+static char *passage(Channel *channel, int from, int to) {
+    Collective *now = &channel->now;
+    if (in_shares(channel)) return letter(channel, from, to, whole_share(channel));
+    if (now->piece * rows(channel) <= CELL_BYTES)
+        return slot_of(channel, from, channel->round)->small + row_at(now, to, now->piece);
+    return now->stacked ? letter(channel, from, to, now->piece) : notice(channel, from, channel->round);
+}
+
 static void fill(Channel *channel, Slot *slot) {
     Collective *now = &channel->now;
     if (now->op == OP_BARRIER || now->phase == SECOND) return;
@@ -106,12 +107,9 @@ static void fill(Channel *channel, Slot *slot) {
     int readers = in_shares(channel) || now->stacked ? channel->size - 1 : 1;
     for (int step = 1; step <= readers; step++) {
         int peer = peer_at(channel, step);
-        if (in_shares(channel)) {
-            size_t start, nbytes = share(channel, peer, &start);
-            copy_shared(letter(channel, channel->rank, peer, whole_share(channel)), x + start, nbytes);
-        } else {
-            copy_shared(passage(channel, channel->rank, peer), x + row_at(now, peer, now->nbytes), now->piece);
-        }
+        size_t start = row_at(now, peer, now->nbytes);
+        size_t nbytes = in_shares(channel) ? share(channel, peer, &start) : now->piece;
+        copy_shared(passage(channel, channel->rank, peer), x + start, nbytes);
     }
 }
 
@@ -143,9 +141,8 @@ static void read_rows(Channel *channel) {
 /* Reduces straight out of the peers' slots, in rank order, so every rank gets the same bits. */
 static void reduce_slots(Channel *channel, char *out, const char *own, size_t nbytes) {
     Collective *now = &channel->now;
-    size_t each = in_shares(channel) ? whole_share(channel) : 0;
     for (int from = 0; from < channel->size; from++)
-        channel->sources[from] = each ? letter(channel, from, channel->rank, each) : passage(channel, from, channel->rank);
+        channel->sources[from] = passage(channel, from, channel->rank);
     channel->sources[channel->rank] = own;
     reduce(out, channel->sources, channel->size, nbytes, now->dtype, now->reduction);
 }
