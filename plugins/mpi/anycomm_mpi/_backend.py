@@ -1,5 +1,6 @@
 """Each call, as MPI's."""
 
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from anycomm_mpi._types import MESSAGE_BYTES, MPI, OPS, REDUCTION_BYTES, TYPES, 
 IN_PLACE_GATHER_BYTES = 64 << 20
 IN_PLACE_REDUCTION_BYTES = 4 << 20
 
+_CARD = struct.Struct("!i?")  # a rank in COMM_WORLD, and whether it can use Direct
 _IN_PLACE = MPI.IN_PLACE
 _abandoned: list[bytes] = []  # MPI may yet read these
 
@@ -61,7 +63,11 @@ class _Calls(Backend):
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         super().__init__(rank, size, device, bootstrap)
         world = MPI.COMM_WORLD
-        ranks = [int(text) for text in bootstrap.all_gather(b"%d" % world.rank)]
+        self._host_only = device == "cpu"
+        card = _CARD.pack(world.rank, FOUND and self._host_only)
+        ranks, able = zip(*map(_CARD.unpack, bootstrap.all_gather(card)), strict=True)
+        # Direct takes other steps in a large collective, so all ranks must choose alike.
+        self._all_direct = all(able)
         if len(set(ranks)) < size:
             raise BackendUnavailableError(
                 f"backend 'mpi' is unavailable: the job has {size} ranks, but MPI sees a world of "
@@ -74,7 +80,6 @@ class _Calls(Backend):
         everyone.Free()
         self._comm.Set_errhandler(MPI.ERRORS_RETURN)
         self._on_device = device.kind == "cuda" and _library.cuda_aware()
-        self._host_only = device == "cpu"
         self._copied = b""
 
     def addresses(self, device: Device) -> bool:
@@ -199,7 +204,6 @@ class _Calls(Backend):
 class MpiBackend(Direct, _Calls):
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         _Calls.__init__(self, rank, size, device, bootstrap)
-        # The two take different steps in a large collective, so all ranks must choose alike.
-        if all(bootstrap.all_gather(b"y" if FOUND and self._host_only else b"")):
+        if self._all_direct:
             self.connect(self._comm)
             self.receive = self.receive_now
