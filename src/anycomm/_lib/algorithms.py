@@ -6,9 +6,9 @@ than it must, and scratch memory is bounded.
 
 from collections.abc import Sequence
 
-from anycomm._lib.engine import Steps
 from anycomm._lib.link import Link
 from anycomm._lib.spaces import Space
+from anycomm._lib.tasks import Steps
 from anycomm.plugin import Buffer, Transfer
 
 SMALL_BYTES = 64 << 10

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from anycomm._lib import algorithms, reductions
 from anycomm._lib.algorithms import Context
 from anycomm._lib.arguments import Operand, Shape
-from anycomm._lib.engine import Engine, Steps, Turn
+from anycomm._lib.engine import Engine
 from anycomm._lib.group import traceback_of
 from anycomm._lib.spaces import HOST
 from anycomm._lib.staging import Staging
+from anycomm._lib.tasks import Steps, Turn
 from anycomm._native.recorder import Call
 from anycomm.plugin import Backend, Buffer
 

@@ -4,112 +4,22 @@ A blocking call with nothing else in flight on its communicator runs straight on
 thread. Any other becomes a task, which is advanced by whoever waits, and by the progress thread.
 """
 
-import contextlib
 import threading
-import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from anycomm._device import CPU, Device
 from anycomm._job.faults import Fault
-from anycomm._lib import arguments, dump
+from anycomm._lib import dump
 from anycomm._lib.group import Condition, Group, abandoned
 from anycomm._lib.job import Job
 from anycomm._lib.link import Link
+from anycomm._lib.progress import progress
+from anycomm._lib.tasks import Steps, T, Task, Turn, after, wait_any
 from anycomm._lib.work import Finished, Work
-from anycomm._native.fast import pause
 from anycomm._native.recorder import Call
 from anycomm.plugin import Handle
-
-T = TypeVar("T")
-Steps = Generator[Handle, None, T]
-
-CHECK_SECONDS = 0.05
-
-
-class Task(Work[Any]):
-    __slots__ = (
-        "calls",
-        "engine",
-        "finished",
-        "handle",
-        "held",
-        "limit",
-        "nbytes",
-        "order",
-        "result",
-        "since",
-        "steps",
-        "stream",
-    )
-
-    def __init__(
-        self,
-        engine: "Engine",
-        calls: list[Call],
-        steps: Steps[Any],
-        limit: float | None,
-        nbytes: int,
-        held: object,
-    ) -> None:
-        self.engine, self.calls, self.steps, self.limit = engine, calls, steps, limit
-        self.nbytes, self.held = nbytes, held
-        self.handle: Handle | None = None
-        self.finished = False
-        self.result: Any = None
-        self.stream: int | None = None
-        self.order: Callable[[], None] | None = None
-        """Set for work on a stream: makes the current stream wait for it."""
-        # A receive may be posted long before it is needed, so its time runs from the first wait.
-        self.since = None if limit is None else time.monotonic()
-
-    def step(self) -> bool:
-        """Go as far as it can without waiting; true if it moved. The engine's lock is held."""
-        moved = False
-        while not self.finished and (self.handle is None or self.handle.done()):
-            moved = True
-            try:
-                self.handle = next(self.steps)
-            except StopIteration as stop:
-                self.result, self.handle, self.held = stop.value, None, None
-                self.finished = True
-        return moved
-
-    def wait(self, timeout: float | None = None) -> Any:
-        arguments.check_timeout(timeout)
-        if timeout is not None:
-            self.limit, self.since = timeout, time.monotonic()
-        if self.order is not None and (self.finished or self.engine.fault is None):
-            self.order()
-        elif not self.finished:
-            wait_any([self])
-        return self.result
-
-    def done(self) -> bool:
-        if not self.finished:
-            self.since = self.since or time.monotonic()
-            self.engine.advance(self)
-            if not self.finished:
-                self.engine.check_task(self)
-        return self.finished
-
-
-def after(handle: Handle, result: T) -> Steps[T]:
-    yield handle
-    return result
-
-
-class Turn:
-    """Done when an earlier collective is: they use one channel, one at a time."""
-
-    def __init__(self, task: Task) -> None:
-        self.task = task
-
-    def done(self) -> bool:
-        if self.task.engine.stream_ordered:
-            self.task.step()
-        return self.task.finished
 
 
 class Engine(Group):
@@ -348,108 +258,3 @@ class Engine(Group):
         text = "this communicator belongs to the parent process; a forked child can't use it"
         self.fault = Fault("closed", [], text)
         self.news, self.lock = threading.Condition(), threading.RLock()
-
-
-def wait_any(works: Sequence[Work[Any]]) -> None:
-    """Return once one of them is complete; raise if one fails or its time runs out."""
-    tasks = [work for work in works if isinstance(work, Task)]
-    if len(tasks) < len(works) or any(task.finished for task in tasks):
-        return
-    moved_at = checked_at = time.monotonic()
-    first = tasks[0]
-    for task in tasks:
-        task.since = task.since or moved_at
-        task.engine.awaited = task
-    try:
-        while True:
-            moved = False
-            for task in tasks:
-                moved |= task.engine.advance(task)
-                if task.finished:
-                    return
-            others = len(progress.engines) > 1
-            if others:
-                moved |= progress.advance(but=first.engine)
-            now = time.monotonic()
-            if moved:
-                moved_at = now
-            if now - checked_at > CHECK_SECONDS or first.engine.fault is not None:
-                checked_at = now
-                for task in tasks:
-                    task.engine.check_task(task)
-            alone = not others and first.engine.pending == 1
-            seconds = 5e-3 if alone else min((now - moved_at) / 16 + 1e-5, 2e-3)
-            if not moved and not first.engine.sleep_on(first, seconds):
-                pause(now - moved_at, first.nbytes)
-    except BaseException as error:
-        if not isinstance(error, Exception):
-            first.engine.task_failed(error, first)
-        raise
-    finally:
-        for task in tasks:
-            task.engine.awaited = None
-
-
-class Progress:
-    """The thread that advances tasks while the program does something else."""
-
-    NAP_SECONDS = 1e-3
-    LINGER_NAPS = 100  # waking it costs more than a small message, so it stays up a while
-
-    def __init__(self) -> None:
-        self.engines: dict[Engine, None] = {}
-        self._awake = threading.Event()
-        self._thread: threading.Thread | None = None
-
-    def mind(self, engine: Engine) -> None:
-        self.engines[engine] = None
-        if not self._awake.is_set():
-            self._awake.set()
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="anycomm", daemon=True)
-                with contextlib.suppress(RuntimeError):  # exiting; close advances the work
-                    self._thread.start()
-
-    def advance(self, but: Engine | None = None, check: bool = False) -> bool:
-        moved = False
-        for engine in list(self.engines):
-            if engine is but:
-                continue
-            raised = engine.raised
-            try:
-                moved |= engine.advance()
-                if check and engine.awaited is None:
-                    for task in engine.foremost():
-                        engine.check_task(task)
-            except Exception:
-                engine.raised = raised  # it is the communicator's fault now, for a later call
-            if not engine.pending and engine.lock.acquire(blocking=False):
-                if not engine.pending:
-                    self.engines.pop(engine, None)
-                engine.lock.release()
-        return moved
-
-    def _run(self) -> None:
-        naps, moved_at, checked_at = 0, 0.0, 0.0
-        while True:
-            now = time.monotonic()
-            check = now - checked_at > CHECK_SECONDS
-            checked_at = now if check else checked_at
-            moved = self.advance(check=check)
-            took = time.monotonic() - now
-            if moved or not naps:
-                moved_at = now
-            naps = 1 if self.engines else naps + 1
-            if naps > self.LINGER_NAPS:
-                self._awake.clear()
-                if self.engines:
-                    self._awake.set()
-                self._awake.wait()
-                naps = 0
-            elif self.engines and took > 1e-4 and now - moved_at < 0.5:
-                pause(0, 0)  # a slow poll was moving data
-            else:
-                time.sleep(self.NAP_SECONDS if now - moved_at < 0.1 else 4 * self.NAP_SECONDS)
-
-
-progress = Progress()

@@ -13,9 +13,10 @@ from types import TracebackType
 from anycomm._errors import CommError, CommTimeoutError
 from anycomm._job.faults import Fault
 from anycomm._lib import dump
-from anycomm._lib.engine import Engine, progress
+from anycomm._lib.engine import Engine
 from anycomm._lib.group import traceback_of
 from anycomm._lib.job import jobs
+from anycomm._lib.progress import progress
 
 ABORT_SECONDS = 5.0
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from anycomm._job.faults import Fault
 from anycomm._lib import arguments
-from anycomm._lib.engine import Engine, Steps
+from anycomm._lib.engine import Engine
 from anycomm._lib.group import Condition
 from anycomm._lib.spaces import HOST, Space
 from anycomm._lib.staging import Staging
+from anycomm._lib.tasks import Steps
 from anycomm._lib.work import Finished
 from anycomm._native.fast import pause
 from anycomm._native.recorder import Call

@@ -10,11 +10,12 @@ from typing import Any
 from anycomm._lib import algorithms, collectives, messages
 from anycomm._lib.algorithms import Context
 from anycomm._lib.arguments import Operand
-from anycomm._lib.engine import Engine, Steps
+from anycomm._lib.engine import Engine
 from anycomm._lib.messages import Message, PostOffice
 from anycomm._lib.parcels import Arrival, Parcel, Placement
 from anycomm._lib.spaces import HOST, Space
 from anycomm._lib.staging import Staging
+from anycomm._lib.tasks import Steps
 from anycomm._native import buffer as native
 from anycomm._native.buffer import Buffer, View
 from anycomm._native.fast import ROOM_BYTES as ROOM

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from anycomm._dtypes import ITEMSIZE
 from anycomm._lib import algorithms
 from anycomm._lib.algorithms import SEGMENT_BYTES, Context, Rows
-from anycomm._lib.engine import Steps
+from anycomm._lib.tasks import Steps
 from anycomm.plugin import Buffer
 
 SMALL_BYTES = 16 << 10

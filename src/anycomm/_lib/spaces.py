@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from anycomm._arrays import new_array
 from anycomm._device import CPU, Device
 from anycomm._dtypes import numpy_dtype
-from anycomm._lib.engine import Steps
 from anycomm._lib.link import Link
+from anycomm._lib.tasks import Steps
 from anycomm._native import buffer as native
 from anycomm.plugin import ArrayAdapter, Buffer, Event, Handle
 

@@ -8,9 +8,10 @@ import numpy as np
 from anycomm._arrays import adapter_named, dense, new_array, raw, read_into, shaped_like
 from anycomm._device import CPU
 from anycomm._lib.arguments import Operand
-from anycomm._lib.engine import Engine, Steps, Task, after
+from anycomm._lib.engine import Engine
 from anycomm._lib.link import Link
 from anycomm._lib.spaces import HOST, DeviceSpace, Space
+from anycomm._lib.tasks import Steps, Task, after
 from anycomm._native import buffer as native
 from anycomm._native.buffer import Buffer, View
 from anycomm._native.recorder import Call
