@@ -1,7 +1,7 @@
 PYTHON ?= python3
 # How many pytest processes run at once. Each starts ranks of its own.
 WORKERS ?= 3
-# More words for pytest, the benchmarks or scripts/test-gpu: make test ARGS="tests/job -x"
+# More words for pytest, the benchmarks or scripts/test-gpu: make test ARGS="tests/launch -x"
 ARGS ?=
 
 NATIVE := $(wildcard src/anycomm/_native/*.pyx src/anycomm/_native/*.px[di] src/anycomm/_native/*.h \

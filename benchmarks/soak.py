@@ -21,8 +21,8 @@ from pathlib import Path
 import numpy as np
 
 import anycomm
-from anycomm._job import spawn
-from anycomm._job.control import Control, HubProcess
+from anycomm._control.client import Control, HubProcess
+from anycomm._launch import spawn
 
 RANKS = 3
 

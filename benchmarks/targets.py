@@ -17,7 +17,7 @@ from _targets import large, races
 from _targets.jobs import Bench, JobError
 from _targets.rows import ROWS, Line
 
-from anycomm._job.launch import detect
+from anycomm._launch.detect import detect
 from anycomm.harness.bench._environment import Place, describe
 from anycomm.harness.bench._sizes import parse_size
 from anycomm.harness.bench._table import Look

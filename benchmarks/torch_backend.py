@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from anycomm._job import spawn
+from anycomm._launch import spawn
 from anycomm.harness.statistics import median, paired_ratio
 
 RANKS = 2

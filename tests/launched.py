@@ -108,7 +108,7 @@ def together(name, count):
 
 
 def _be_a_rank(file, name, args):
-    from anycomm._job.launch import detect
+    from anycomm._launch.detect import detect
 
     rank = detect().rank
     value = runpy.run_path(file)[name](*json.loads(args))

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anycomm._job import spawn
+from anycomm._launch import spawn
 from anycomm.harness.statistics import Ratio, median, median_interval, paired_ratio
 
 _SCRIPT = Path(__file__).parent.parent / "targets.py"

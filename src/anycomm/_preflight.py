@@ -10,7 +10,7 @@ import anycomm
 from anycomm import _arrays
 from anycomm._errors import CommError
 from anycomm._introspect import device_arrays
-from anycomm._job.launch import detect
+from anycomm._launch.detect import detect
 
 
 class PreflightReport(NamedTuple):

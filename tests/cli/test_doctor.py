@@ -6,7 +6,7 @@ import pytest
 
 import launched
 import ranks
-from anycomm._job.launch import ALONE
+from anycomm._launch.detect import ALONE
 from anycomm.harness.doctor_probes import probe
 
 DOCTOR = ["-m", "anycomm", "doctor"]

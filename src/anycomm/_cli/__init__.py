@@ -14,7 +14,7 @@ from anycomm._cli.common import UsageError, fail, speaks_for_another_host
 from anycomm._cli.doctor import doctor
 from anycomm._cli.report import compare, report
 from anycomm._cli.run import run
-from anycomm._job.launch import LaunchError
+from anycomm._launch.detect import LaunchError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(backends)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from anycomm._job.launch import LaunchError, detect
+from anycomm._launch.detect import LaunchError, detect
 from anycomm.plugin._hooks import BackendInfo
 from anycomm.plugin._registry import Entry, registry, why_unavailable
 

@@ -11,7 +11,7 @@ import typer
 
 from anycomm._cli.common import UsageError, choose_backends, relaunch
 from anycomm._errors import BackendUnavailableError, CommError
-from anycomm._job.launch import detect
+from anycomm._launch.detect import detect
 
 if TYPE_CHECKING:
     from anycomm.harness.bench import Settings

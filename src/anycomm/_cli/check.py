@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from anycomm._cli.common import UsageError, choose_backends
-from anycomm._job.launch import detect
+from anycomm._launch.detect import detect
 
 if TYPE_CHECKING:
     from anycomm.harness.conformance._catalog import Case

@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterable
 from typing import NoReturn
 
+from anycomm._control.network import is_loopback
 from anycomm._errors import BackendUnavailableError
-from anycomm._job import spawn
-from anycomm._job.launch import ALONE, LaunchError, detect
-from anycomm._job.network import is_loopback
+from anycomm._launch import spawn
+from anycomm._launch.detect import ALONE, LaunchError, detect
 from anycomm.plugin._hooks import BackendInfo, Launch
 from anycomm.plugin._registry import registry, why_unavailable
 

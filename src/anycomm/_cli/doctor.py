@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from anycomm._cli.common import UsageError, choose_backends, fail, let_rank_0_finish, relaunch
-from anycomm._job.launch import LaunchError, detect
+from anycomm._launch.detect import LaunchError, detect
 
 
 def doctor(

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from anycomm._cli.common import UsageError
-from anycomm._job import spawn
+from anycomm._launch import spawn
 from anycomm.plugin._registry import registry
 
 

@@ -8,7 +8,7 @@ import socket
 import struct
 from functools import cached_property
 
-from anycomm._job import network
+from anycomm._control import network
 from anycomm._lib.group import Group
 
 MOST_BYTES = 64 << 10

@@ -8,7 +8,6 @@ from typing import Any, Self
 from anycomm._arrays import new_array
 from anycomm._device import Device
 from anycomm._lib import arguments, collectives, lifetime, messages, objects, parcels, startup
-from anycomm._lib.adoption import adoption_of
 from anycomm._lib.arguments import Operand, Shape, check_rank, check_timeout, destination
 from anycomm._lib.collectives import Fixed, Refusing
 from anycomm._lib.engine import Engine
@@ -18,6 +17,7 @@ from anycomm._lib.work import Work
 from anycomm._native.buffer import Buffer
 from anycomm._native.fast import Fast
 from anycomm._native.recorder import Call
+from anycomm._runtime.adoption import adoption_of
 
 
 class Communicator:

@@ -4,9 +4,9 @@ import os
 import sys
 
 from anycomm import _arrays
+from anycomm._control.faults import name_ranks
 from anycomm._device import Device
 from anycomm._errors import BackendUnavailableError
-from anycomm._job.faults import name_ranks
 from anycomm._lib.engine import Engine
 
 # NCCL refuses two ranks on one GPU unless it takes them for different hosts.

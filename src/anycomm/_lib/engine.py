@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from anycomm._control.faults import Fault
 from anycomm._device import CPU, Device
-from anycomm._job.faults import Fault
-from anycomm._lib import dump
 from anycomm._lib.group import Condition, Group, abandoned
-from anycomm._lib.job import Job
 from anycomm._lib.link import Link
 from anycomm._lib.progress import progress
 from anycomm._lib.tasks import Steps, T, Task, Turn, after, wait_any
 from anycomm._lib.work import Finished, Work
 from anycomm._native.recorder import Call
+from anycomm._runtime import dump
+from anycomm._runtime.monitor import Job
 from anycomm.plugin import Handle
 
 

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from anycomm import _errors
-from anycomm._job.faults import Fault, name_ranks
-from anycomm._job.wire import Message
-from anycomm._lib import dump
-from anycomm._lib.job import Job
+from anycomm._control.faults import Fault, name_ranks
+from anycomm._control.protocol import Message
 from anycomm._lib.ledger import Ledger
 from anycomm._native import recorder
 from anycomm._native.fast import Line
 from anycomm._native.recorder import Call
+from anycomm._runtime import dump
+from anycomm._runtime.monitor import Job
 
 ECHO_SECONDS = 1.0
 MOST_TEXT = 1 << 16

@@ -10,13 +10,13 @@ import sys
 import time
 from types import TracebackType
 
+from anycomm._control.faults import Fault
 from anycomm._errors import CommError, CommTimeoutError
-from anycomm._job.faults import Fault
-from anycomm._lib import dump
 from anycomm._lib.engine import Engine
 from anycomm._lib.group import traceback_of
-from anycomm._lib.job import jobs
 from anycomm._lib.progress import progress
+from anycomm._runtime import dump
+from anycomm._runtime.monitor import jobs
 
 ABORT_SECONDS = 5.0
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from anycomm._job.faults import Fault
+from anycomm._control.faults import Fault
 from anycomm._lib import arguments
 from anycomm._lib.engine import Engine
 from anycomm._lib.group import Condition

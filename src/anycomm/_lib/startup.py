@@ -9,18 +9,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from anycomm._control import network
+from anycomm._control.faults import Fault, name_ranks
 from anycomm._device import CPU
 from anycomm._errors import BackendUnavailableError
-from anycomm._job import launch, network, rendezvous
-from anycomm._job.control import Control, HubProcess
-from anycomm._job.faults import Fault, name_ranks
+from anycomm._launch import detect
 from anycomm._lib import arguments, collectives, devices, lifetime
-from anycomm._lib.adoption import within
 from anycomm._lib.bootstrap import GroupBootstrap, on_one_host
 from anycomm._lib.engine import Engine
-from anycomm._lib.job import Job
 from anycomm._lib.link import Link
 from anycomm._native.recorder import Board
+from anycomm._runtime.join import join
 from anycomm.plugin import Adoption, Backend, BackendInfo, Launch
 from anycomm.plugin._registry import registry
 
@@ -53,39 +52,6 @@ class Request(NamedTuple):
         return Request(backend, 600.0 if timeout is None else float(timeout), device, check)
 
 
-def _join(found: Launch, adoption: Adoption | None, timeout: float) -> Job:
-    rank, size = (adoption.rank, adoption.size) if adoption else (found.rank, found.size)
-    if size == 1:
-        return Job(rank, size, None, None)
-    hubs: list[HubProcess] = []
-
-    def start_hub(secret: bytes) -> HubProcess:
-        hubs.append(HubProcess(secret, size, timeout))
-        return hubs[0]
-
-    try:
-        with contextlib.ExitStack() as undo:
-            if adoption:
-                met = rendezvous.meet_through(
-                    within(timeout, adoption), rank, size, start_hub, timeout
-                )
-            else:
-                met = rendezvous.meet(found, start_hub, timeout)
-            control = Control(undo.enter_context(met[0]), timeout)
-            registry()  # while the hub's interpreter starts
-            control.join(met[1], rank, timeout)
-            undo.pop_all()
-    except BaseException:
-        for hub in hubs:
-            hub.process.kill()
-            hub.process.wait()
-        raise
-    finally:
-        for hub in hubs:
-            hub.let_go()
-    return Job(rank, size, control, hubs[0] if hubs else None)
-
-
 @contextlib.contextmanager
 def _starting(engine: Engine) -> Iterator[None]:
     """Start-up has the deadlines and the errors of any call, and a failed one leaves nothing."""
@@ -105,9 +71,9 @@ def _starting(engine: Engine) -> Iterator[None]:
 
 def start(request: Request, adoption: Adoption | None) -> Engine:
     request = request.checked()
-    found = launch.detect() if adoption is None else _detect_leniently()
+    found = detect.detect() if adoption is None else _detect_leniently()
     lifetime.install()
-    job = _join(found, adoption, request.timeout)
+    job = join(found, adoption, request.timeout)
     engine = Engine(job, 0, list(range(job.size)), request.timeout)
     engine.name = request.backend or "anycomm"
     with _starting(engine):
@@ -128,9 +94,9 @@ def start(request: Request, adoption: Adoption | None) -> Engine:
 def _detect_leniently() -> Launch:
     """An adopted group needs no launcher, so its variables are only a hint."""
     try:
-        return launch.detect()
+        return detect.detect()
     except ValueError:
-        return launch.detect({})
+        return detect.detect({})
 
 
 def _introduce(engine: Engine, request: Request, found: Launch) -> list[str]:

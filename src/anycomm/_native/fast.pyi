@@ -1,4 +1,4 @@
-from anycomm._job.faults import Fault
+from anycomm._control.faults import Fault
 from anycomm._native.recorder import Board, Call, Recorder
 from anycomm.plugin import Backend, Buffer, Handle
 

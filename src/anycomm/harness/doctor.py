@@ -10,8 +10,8 @@ from importlib import metadata
 from typing import NamedTuple
 
 import anycomm
-from anycomm._job import network
-from anycomm._job.launch import detect
+from anycomm._control import network
+from anycomm._launch.detect import detect
 from anycomm.harness.doctor_probes import Finding, probe
 from anycomm.plugin._registry import registry
 

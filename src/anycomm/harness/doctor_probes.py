@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from anycomm._job import network
+from anycomm._control import network
 from anycomm.plugin import Launch
 
 _ENOUGH_SHM = 256 << 20

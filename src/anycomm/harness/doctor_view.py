@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from anycomm._job.door import spans
-from anycomm._job.faults import name_ranks
+from anycomm._control.faults import name_ranks
+from anycomm._control.rendezvous_server import spans
 from anycomm.harness.doctor import Diagnosis, usual
 
 _STYLES = {"passed": "green", "skipped": "dim", "failed": "bold red", "unavailable": "bold red"}

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from anycomm._errors import BackendUnavailableError
-from anycomm._job.launch import detect
+from anycomm._launch.detect import detect
 from anycomm.harness._pytest.worlds import VARIABLE, World, setting
 from anycomm.harness.conformance._crew import Crew, LostError
 from anycomm.harness.conformance._plugins import load_plugins

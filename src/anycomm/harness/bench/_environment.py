@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import anycomm
-from anycomm._job.launch import detect
+from anycomm._launch.detect import detect
 from anycomm.plugin._registry import registry
 
 # By name, not by prefix: launchers keep their secrets beside their settings.

@@ -16,7 +16,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, Protocol
 
-from anycomm._job import spawn
+from anycomm._launch import spawn
 from anycomm.harness.conformance._link import STARTUP, VARIABLE, Message, read, write
 
 

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any
 
 import anycomm
-from anycomm._job.launch import detect
+from anycomm._launch.detect import detect
 from anycomm.plugin import Backend, BackendInfo, Bootstrap, Device, register
 
 VARIABLE = "ANYCOMM_REFEREE"

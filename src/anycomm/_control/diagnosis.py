@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from anycomm._job.faults import Fault, name_ranks
-from anycomm._job.wire import Message
+from anycomm._control.faults import Fault, name_ranks
+from anycomm._control.protocol import Message
 
 MOST_LINES = 12
 

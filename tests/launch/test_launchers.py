@@ -12,7 +12,7 @@ import pytest
 import anycomm
 import launched
 import ranks
-from anycomm._job.launch import detect
+from anycomm._launch.detect import detect
 from launched import attempt, free_port, python
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]

@@ -12,7 +12,7 @@ import pytest
 
 import anycomm
 import launched
-from anycomm._job import spawn
+from anycomm._launch import spawn
 from hosts import ADDRESSES, CABLE, NAMES, two_hosts
 from launched import attempt, python
 

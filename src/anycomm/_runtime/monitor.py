@@ -5,11 +5,11 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from anycomm._job import wire
-from anycomm._job.control import Control, HubProcess
-from anycomm._job.faults import Fault, name_ranks
-from anycomm._lib import dump
+from anycomm._control import protocol
+from anycomm._control.client import Control, HubProcess
+from anycomm._control.faults import Fault, name_ranks
 from anycomm._native import recorder
+from anycomm._runtime import dump
 
 if TYPE_CHECKING:
     from anycomm._lib.group import Group
@@ -56,7 +56,7 @@ class Job:
             self.control.leave()
             self._monitor.join(0.05 if self._faults else 1.0)
 
-    def send(self, message: wire.Message) -> None:
+    def send(self, message: protocol.Message) -> None:
         if self.control:
             self.control.send(message)
 
@@ -78,7 +78,7 @@ class Job:
         for group in list(self.groups.values()):
             group.fail(fault)
 
-    def ask_for_verdict(self, group: "Group", question: wire.Message, fallback: Fault) -> None:
+    def ask_for_verdict(self, group: "Group", question: protocol.Message, fallback: Fault) -> None:
         """The hub looks into it and sends a fault. If none comes, `fallback` is it."""
         if self.control is None:
             self.apply(fallback)
@@ -108,7 +108,7 @@ class Job:
                     time.sleep(TICK_SECONDS)
                 elif message := control.receive(due - time.monotonic()):
                     self._receive(message)
-            except (OSError, wire.WireError) as error:
+            except (OSError, protocol.WireError) as error:
                 connected = False
                 if not self._leaving:
                     self._lose_hub(error)
@@ -142,7 +142,7 @@ class Job:
             self.dump_requested = False
             self.send({"t": "dump"})
 
-    def _status(self) -> wire.Message:
+    def _status(self) -> protocol.Message:
         groups = {group.id: group for group in list(self.groups.values())}
         last = "no call"
         for call in reversed(recorder.recent(64)):
@@ -152,7 +152,7 @@ class Job:
         counts = {group.key: group.collectives for group in groups.values()}
         return {"last": f"{last} (pid {os.getpid()} on {os.uname().nodename})", "counts": counts}
 
-    def _receive(self, message: wire.Message) -> None:
+    def _receive(self, message: protocol.Message) -> None:
         match message["t"]:
             case "fault":
                 self.apply(Fault(*message["fault"]))
@@ -168,5 +168,5 @@ class Job:
                 if group := self.groups.get(message["group"]):
                     group.receive(message)
 
-    def _answer(self, question: wire.Message, answer: wire.Message) -> None:
+    def _answer(self, question: protocol.Message, answer: protocol.Message) -> None:
         self.send({"t": "answer", "inquiry": question["inquiry"], **answer})

@@ -7,9 +7,9 @@ import binascii
 import itertools
 from collections.abc import Callable, Iterable
 
-from anycomm._job import diagnosis
-from anycomm._job.faults import Fault, name_ranks
-from anycomm._job.wire import Message
+from anycomm._control import diagnosis
+from anycomm._control.faults import Fault, name_ranks
+from anycomm._control.protocol import Message
 
 ANSWER_SECONDS = 0.5
 STRAGGLER_SECONDS = 2.0

@@ -1,6 +1,6 @@
 """Gets every rank a connection to the hub that rank 0 starts, and the job's secret.
 
-All ranks first gather at rank 0's door (`door.py`, `dial.py`). On its host that is an abstract unix
+All ranks first gather at rank 0's rendezvous server. On its host that is an abstract unix
 socket. From other hosts it is the port that the user named or, where the launcher or an adopted
 group can broadcast, any free one.
 """
@@ -11,9 +11,9 @@ import socket
 from collections.abc import Callable
 from typing import Protocol
 
+from anycomm._control import network, rendezvous_client
+from anycomm._control.rendezvous_server import Deadline, Door, Terms, digest, say
 from anycomm._errors import CommError, PeerLostError
-from anycomm._job import dial, network
-from anycomm._job.door import Deadline, Door, Terms, digest, say
 from anycomm.plugin._hooks import Broadcast, Launch
 from anycomm.plugin._registry import registry
 
@@ -217,7 +217,7 @@ def _direct(door: Door, hub: Hub, name: str, secret: str, deadline: Deadline) ->
 def _join(
     terms: Terms, rank: int, hosts: list[str], port: int, deadline: Deadline, hint: str
 ) -> Meeting:
-    (secret, host, place), peer = dial.visit(terms, rank, hosts, port, deadline, hint)
+    (secret, host, place), peer = rendezvous_client.visit(terms, rank, hosts, port, deadline, hint)
     sock = _connect(peer if host == "same" and peer else host, place, deadline)
     return sock, terms.key or bytes.fromhex(secret)
 
@@ -225,7 +225,7 @@ def _join(
 def _connect(host: str, place: str, deadline: Deadline) -> socket.socket:
     try:
         if host == "unix":
-            return dial.connect_locally(place)
+            return rendezvous_client.connect_locally(place)
         sock = socket.create_connection((host, int(place)), max(deadline.left(), 2.0))
     except OSError as error:
         if host == "unix":

@@ -1,7 +1,7 @@
 import pytest
 
 from anycomm import CommError
-from anycomm._job.launch import detect, is_launcher_variable
+from anycomm._launch.detect import detect, is_launcher_variable
 
 
 def variables(text):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import ranks
-from anycomm._job import spawn
+from anycomm._launch import spawn
 
 RUN = [sys.executable, "-m", "anycomm", "run"]
 # A rank that is hard to end, with a child of its own.
@@ -30,7 +30,7 @@ def python(code):
 @pytest.mark.parametrize("mpi", [False, True])
 def test_ranks_learn_their_place_and_not_an_outer_jobs(mpi, tmp_path):
     code = (
-        "import json, os; from anycomm._job.launch import detect; launch = detect()\n"
+        "import json, os; from anycomm._launch.detect import detect; launch = detect()\n"
         f"json.dump([*launch, os.environ['EXTRA']], open(f'{tmp_path}/{{launch.rank}}', 'w'))"
     )
     outer = {"TORCHELASTIC_RUN_ID": "x", "RANK": "7", "WORLD_SIZE": "9", "EXTRA": "kept"}

@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from anycomm import CommError, CommTimeoutError, PeerLostError
-from anycomm._job import dial, network, rendezvous
-from anycomm._job.door import Deadline, Door, Terms, spans
+from anycomm._control import network, rendezvous, rendezvous_client
+from anycomm._control.rendezvous_server import Deadline, Door, Terms, spans
 from anycomm.plugin import Launch
 
 
@@ -46,7 +46,7 @@ class Job:
         limit = time.monotonic() + 30
         while time.monotonic() < limit:
             with contextlib.suppress(ConnectionRefusedError):
-                sock = dial.connect_locally(rendezvous._door_name(f"{self.name}/0"))
+                sock = rendezvous_client.connect_locally(rendezvous._door_name(f"{self.name}/0"))
                 return sock, sock.recv(200).decode().split()
             time.sleep(0.005)
         raise AssertionError("the door never opened")
@@ -180,7 +180,7 @@ def test_a_stranger_on_the_port_is_told_nothing_and_blamed():
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         port = stranger.getsockname()[1]
         with pytest.raises(CommTimeoutError, match=f"port 127.0.0.1:{port} is taken"):
-            dial.visit(terms, 1, ["127.0.0.1"], port, Deadline(1))
+            rendezvous_client.visit(terms, 1, ["127.0.0.1"], port, Deadline(1))
         with stranger.accept()[0] as sock, pytest.raises(ConnectionResetError):
             sock.recv(1)
 
@@ -203,7 +203,7 @@ def test_other_users_are_refused_in_both_directions():
             door.serve(5)
             assert guest.recv(99) == b""
         with as_nobody(), pytest.raises(PermissionError):
-            dial.connect_locally(name)
+            rendezvous_client.connect_locally(name)
 
 
 def test_only_attached_subnets_are_dialled(monkeypatch):

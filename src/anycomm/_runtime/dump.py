@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from anycomm._native import recorder
 
 if TYPE_CHECKING:
-    from anycomm._lib.job import Job
+    from anycomm._runtime.monitor import Job
 
 SHOWN_CALLS = 16
 

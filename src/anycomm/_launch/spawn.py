@@ -15,8 +15,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from anycomm._errors import BackendUnavailableError
-from anycomm._job import reaper
-from anycomm._job.launch import is_launcher_variable
+from anycomm._launch import reaper
+from anycomm._launch.detect import is_launcher_variable
 
 Output = IO[Any] | int | None
 

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anycomm import CommError
-from anycomm._job import wire
-from anycomm._job.control import Control, HubProcess
-from anycomm._job.hub import Lane
+from anycomm._control import protocol
+from anycomm._control.client import Control, HubProcess
+from anycomm._control.hub import Lane
 
 SECRET = b"the job's secret"
 fuzz = settings(max_examples=400, deadline=None, derandomize=True, database=None)
@@ -77,8 +77,8 @@ def test_strangers_are_turned_away_and_the_job_goes_on():
             b"GET / HTTP/1.1\r\n\r\n",
             b"\0\0\0\3\xff\xfe\xfd",
             (1 << 30).to_bytes(4, "big") + b"x" * 1000,
-            wire.encode({"t": "fault", "fault": ["lost", [0], "forged", False]}),
-            wire.encode({"t": "hello", "rank": 1, "proof": "\ud800"}),
+            protocol.encode({"t": "fault", "fault": ["lost", [0], "forged", False]}),
+            protocol.encode({"t": "hello", "rank": 1, "proof": "\ud800"}),
         ):
             assert is_turned_away(job.connect(), data)
         job.connect()  # says nothing
@@ -90,15 +90,20 @@ def test_strangers_are_turned_away_and_the_job_goes_on():
 def test_a_rank_does_not_trust_a_hub_without_the_secret():
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        theirs.sendall(wire.encode({"t": "challenge", "nonce": "n"}))
-        theirs.sendall(wire.encode({"t": "welcome", "proof": wire.proof(b"guess", "hub", "n")}))
+        theirs.sendall(protocol.encode({"t": "challenge", "nonce": "n"}))
+        theirs.sendall(
+            protocol.encode({"t": "welcome", "proof": protocol.proof(b"guess", "hub", "n")})
+        )
         with pytest.raises(CommError, match="turned away"):
             Control(ours, 5).join(SECRET, 1, 5)
 
 
 @pytest.mark.parametrize(
     "data",
-    [(wire.RANK_LIMIT + 1).to_bytes(4, "big"), wire.encode({"t": "log", "group": 0, "lane": 99})],
+    [
+        (protocol.RANK_LIMIT + 1).to_bytes(4, "big"),
+        protocol.encode({"t": "log", "group": 0, "lane": 99}),
+    ],
 )
 def test_a_rank_that_breaks_the_protocol_is_named(data):
     with Job(2) as job:
@@ -129,13 +134,13 @@ messages = st.dictionaries(st.text(max_size=3), values, max_size=3).map(lambda d
 bodies = st.binary(max_size=40) | values.map(lambda value: json.dumps(value).encode())
 frames = st.one_of(
     st.binary(max_size=12),
-    messages.map(wire.encode),
+    messages.map(protocol.encode),
     (bodies | st.just(b"[" * 3000)).map(lambda body: len(body).to_bytes(4, "big") + body),
 )
 
 
 def decode(data, step):
-    decoder = wire.Decoder(4096)
+    decoder = protocol.Decoder(4096)
     for start in range(0, len(data), step):
         yield from decoder.feed(data[start : start + step])
         assert len(decoder._data) <= 4 + decoder.limit
@@ -144,7 +149,7 @@ def decode(data, step):
 @fuzz
 @given(st.lists(frames, max_size=5), st.integers(1, 50))
 def test_any_bytes_give_messages_or_a_wire_error(parts, step):
-    with contextlib.suppress(wire.WireError):
+    with contextlib.suppress(protocol.WireError):
         for message in decode(b"".join(parts), step):
             assert isinstance(message["t"], str)
 
@@ -152,7 +157,7 @@ def test_any_bytes_give_messages_or_a_wire_error(parts, step):
 @settings(fuzz, max_examples=100)
 @given(st.lists(messages, max_size=4), st.integers(1, 50))
 def test_messages_survive_any_splitting(sent, step):
-    assert list(decode(b"".join(map(wire.encode, sent)), step)) == sent
+    assert list(decode(b"".join(map(protocol.encode, sent)), step)) == sent
 
 
 @fuzz

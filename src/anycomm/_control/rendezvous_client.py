@@ -6,9 +6,18 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from anycomm._control import network
+from anycomm._control.rendezvous_server import (
+    ERRORS,
+    GREETING,
+    MAX_LINE,
+    Deadline,
+    Terms,
+    digest,
+    hang_up,
+    say,
+)
 from anycomm._errors import CommError, CommTimeoutError, PeerLostError
-from anycomm._job import network
-from anycomm._job.door import ERRORS, GREETING, MAX_LINE, Deadline, Terms, digest, hang_up, say
 
 _ATTEMPT = 3.0
 _LAST_WORD = 2.0

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from anycomm._errors import CommTimeoutError
-from anycomm._lib.link import Countdown, Workers
+from anycomm._runtime.workers import Countdown, Workers
 from anycomm.plugin import Adoption
 from anycomm.plugin._registry import registry
 

@@ -11,15 +11,15 @@ import threading
 import time
 from collections import deque
 
+from anycomm._control import protocol
 from anycomm._errors import CommError, CommTimeoutError
-from anycomm._job import wire
 
 # Loads the hub's modules without the package's __init__, which would import NumPy.
 _BOOT = """\
 import sys
 package = sys.modules["anycomm"] = type(sys)("anycomm")
 package.__path__ = [sys.argv[1]]
-from anycomm._job.hub_server import main
+from anycomm._control.hub_server import main
 main(int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
 """
 
@@ -28,7 +28,7 @@ class HubProcess:
     def __init__(self, secret: bytes, size: int, timeout: float) -> None:
         self._lifeline, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         package = os.path.dirname(os.path.dirname(__file__))
-        arguments = [package, theirs.fileno(), size, wire.link_patience(timeout)]
+        arguments = [package, theirs.fileno(), size, protocol.link_patience(timeout)]
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", _BOOT, *map(str, arguments)],
@@ -51,19 +51,19 @@ class HubProcess:
 class Control:
     def __init__(self, sock: socket.socket, timeout: float) -> None:
         self.sock = sock
-        self._decoder = wire.Decoder(wire.STRANGER_LIMIT)
-        self._received: deque[wire.Message] = deque()
+        self._decoder = protocol.Decoder(protocol.STRANGER_LIMIT)
+        self._received: deque[protocol.Message] = deque()
         self._sending = threading.RLock()
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
         sock.setblocking(True)
-        wire.watch_link(sock, wire.link_patience(timeout))
+        protocol.watch_link(sock, protocol.link_patience(timeout))
 
     def join(self, secret: bytes, rank: int, timeout: float) -> None:
         """Prove the secret to the hub, and have the hub prove it too."""
         deadline = time.monotonic() + timeout
 
-        def expect() -> wire.Message:
+        def expect() -> protocol.Message:
             while (message := self.receive(min(deadline - time.monotonic(), 1.0))) is None:
                 if time.monotonic() >= deadline:
                     raise CommTimeoutError(f"rank 0's hub did not answer in {timeout:g} s", [0])
@@ -71,11 +71,11 @@ class Control:
 
         nonce = os.urandom(16).hex()
         try:
-            proof = wire.proof(secret, rank, expect().get("nonce"))
-            self._decoder.limit = wire.RANK_LIMIT  # news may follow the welcome at once
+            proof = protocol.proof(secret, rank, expect().get("nonce"))
+            self._decoder.limit = protocol.RANK_LIMIT  # news may follow the welcome at once
             self.send({"t": "hello", "rank": rank, "nonce": nonce, "proof": proof})
-            trusted = wire.proves(expect().get("proof"), secret, "hub", nonce)
-        except (ConnectionError, wire.WireError):
+            trusted = protocol.proves(expect().get("proof"), secret, "hub", nonce)
+        except (ConnectionError, protocol.WireError):
             trusted = False
         if not trusted:
             raise CommError(
@@ -83,15 +83,15 @@ class Control:
                 f"is rank {rank} too, or ANYCOMM_TOKEN differs between them",
                 [rank],
             )
-        self._decoder.limit = wire.HUB_LIMIT
+        self._decoder.limit = protocol.HUB_LIMIT
 
-    def send(self, message: wire.Message) -> None:
+    def send(self, message: protocol.Message) -> None:
         """Never raises: `receive` reports a lost connection."""
-        data = wire.encode(message)
+        data = protocol.encode(message)
         with self._sending, contextlib.suppress(OSError):
             self.sock.sendall(data, socket.MSG_NOSIGNAL)
 
-    def receive(self, seconds: float) -> wire.Message | None:
+    def receive(self, seconds: float) -> protocol.Message | None:
         """The next message, if one is whole within about that time. One thread calls this."""
         if not self._received and self._poll.poll(math.ceil(max(seconds, 0) * 1000)):
             data = self.sock.recv(1 << 16)

@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from anycomm._job import wire
-from anycomm._job.hub import Hub
+from anycomm._control import protocol
+from anycomm._control.hub import Hub
 
 SPARE_CONNECTIONS = 256
 
@@ -23,7 +23,7 @@ class Connection:
         self.host = host
         self.rank: int | None = None
         self.nonce = os.urandom(16).hex()
-        self.decoder = wire.Decoder(wire.STRANGER_LIMIT)
+        self.decoder = protocol.Decoder(protocol.STRANGER_LIMIT)
         self.unsent = bytearray()
         self.open = True
 
@@ -73,7 +73,7 @@ class Server:
         try:
             sock, address = listener.accept()
             sock.setblocking(False)
-            wire.watch_link(sock, self._patience)
+            protocol.watch_link(sock, self._patience)
         except OSError:
             return
         if len(self._strangers) >= self._size + SPARE_CONNECTIONS:
@@ -81,7 +81,7 @@ class Server:
         connection = Connection(sock, address[0] if isinstance(address, tuple) else "")
         self._strangers[connection] = None
         self._selector.register(sock, selectors.EVENT_READ, partial(self._serve, connection))
-        self._write(connection, wire.encode({"t": "challenge", "nonce": connection.nonce}))
+        self._write(connection, protocol.encode({"t": "challenge", "nonce": connection.nonce}))
 
     def _serve(self, connection: Connection, events: int) -> None:
         if connection.open and events & selectors.EVENT_WRITE:
@@ -111,17 +111,17 @@ class Server:
         except Exception as error:
             self._drop(connection, f"broke the control protocol ({error!r})")
 
-    def _admit(self, connection: Connection, hello: wire.Message) -> None:
+    def _admit(self, connection: Connection, hello: protocol.Message) -> None:
         rank = hello.get("rank")
         if type(rank) is not int or not 0 <= rank < self._size or rank in self._admitted:
-            raise wire.WireError("no such rank is expected")
-        if not wire.proves(hello.get("proof"), self._secret, rank, connection.nonce):
-            raise wire.WireError("the proof is wrong")
+            raise protocol.WireError("no such rank is expected")
+        if not protocol.proves(hello.get("proof"), self._secret, rank, connection.nonce):
+            raise protocol.WireError("the proof is wrong")
         del self._strangers[connection]
-        connection.rank, connection.decoder.limit = rank, wire.RANK_LIMIT
+        connection.rank, connection.decoder.limit = rank, protocol.RANK_LIMIT
         self._ranks[rank] = connection
         self._admitted.add(rank)
-        answer = wire.proof(self._secret, "hub", hello.get("nonce"))
+        answer = protocol.proof(self._secret, "hub", hello.get("nonce"))
         self._send([rank], {"t": "welcome", "proof": answer})
         self._hub.joined(rank)
         if len(self._admitted) == self._size:
@@ -142,8 +142,8 @@ class Server:
             del self._ranks[connection.rank]
             self._hub.left(connection.rank, reason)
 
-    def _send(self, ranks: Iterable[int], message: wire.Message) -> None:
-        data = wire.encode(message)
+    def _send(self, ranks: Iterable[int], message: protocol.Message) -> None:
+        data = protocol.encode(message)
         for rank in ranks:
             if rank in self._ranks:
                 self._write(self._ranks[rank], data)

@@ -21,9 +21,9 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from anycomm._control import network
+from anycomm._control.faults import name_ranks
 from anycomm._errors import CommError, CommTimeoutError, PeerLostError
-from anycomm._job import network
-from anycomm._job.faults import name_ranks
 
 GREETING = "anycomm-1"
 MAX_LINE = 2048

@@ -1,1 +1,0 @@
-"""The job around a communicator: launchers, rendezvous and the control connection."""

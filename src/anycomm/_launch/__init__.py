@@ -1,0 +1,1 @@
+"""Launchers: reading what one has told this process, and being one."""

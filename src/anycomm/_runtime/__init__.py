@@ -1,0 +1,1 @@
+"""A communicator's life: start-up, health, monitoring and shutdown."""
