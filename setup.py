@@ -6,21 +6,27 @@ from glob import glob
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-NATIVE = "src/anycomm/_native"
-SHM = "plugins/shm/anycomm_shm"
-FLAGS = ["-O3", "-std=gnu11", "-g0", "-fvisibility=hidden", "-fno-plt"]
-DIRECTIVES = {"language_level": 3, "binding": False, "embedsignature": True}
+FLAGS = ["-std=gnu11", "-g0", "-fvisibility=hidden", "-fno-plt"]
+DIRECTIVES = {
+    "language_level": 3,
+    "binding": False,
+    "embedsignature": False,
+    "auto_pickle": False,
+    "annotation_typing": False,
+}
 
 
-def extension(name, *sources):
-    folder = os.path.dirname(sources[0])
+def extension(source, *c_sources, optimise="-O2"):
+    """A module named after its path below src or its plugin's folder."""
+    parts = os.path.splitext(source)[0].split("/")
+    folder = os.path.dirname(source)
     return Extension(
-        name,
-        list(sources),
-        include_dirs=[folder, "include"],
+        ".".join(parts[1:] if parts[0] == "src" else parts[2:]),
+        [source, *c_sources],
+        include_dirs=[folder, "include", "src/anycomm/_core"],
         depends=[*glob(f"{folder}/*.h"), *glob("include/*.h")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("_GNU_SOURCE", "1")],
-        extra_compile_args=FLAGS,
+        extra_compile_args=[optimise, *FLAGS],
     )
 
 
@@ -36,25 +42,18 @@ class Compile(build_ext):
 
         for module in self.extensions:
             module.include_dirs.append(numpy.get_include())
-            (translated,) = cythonize(module, include_path=["src"], compiler_directives=DIRECTIVES)
+            (translated,) = cythonize(
+                module, include_path=["src", "include"], compiler_directives=DIRECTIVES
+            )
             module.sources = translated.sources
         super().run()
 
 
+SHM = "plugins/shm/anycomm_shm"
 EXTENSIONS = [
-    extension("anycomm._native.buffer", f"{NATIVE}/buffer.pyx"),
-    extension("anycomm._native.recorder", f"{NATIVE}/recorder.pyx"),
-    extension("anycomm._native.fast", f"{NATIVE}/fast.pyx"),
-    extension("anycomm_mpi._direct", "plugins/mpi/anycomm_mpi/_direct.pyx"),
-    extension(
-        "anycomm_shm._channel",
-        f"{SHM}/_channel.pyx",
-        f"{SHM}/channel.c",
-        f"{SHM}/copy.c",
-        f"{SHM}/messages.c",
-        f"{SHM}/collectives.c",
-        f"{SHM}/reduce.c",
-    ),
+    *map(extension, sorted(glob("src/anycomm/*/*.pyx"))),
+    extension("plugins/mpi/anycomm_mpi/_calls.pyx", optimise="-O3"),
+    extension(f"{SHM}/_channel.pyx", *sorted(glob(f"{SHM}/[!_]*.c")), optimise="-O3"),
 ]
 
 setup(

@@ -13,9 +13,10 @@ from anycomm._errors import (
 )
 
 if TYPE_CHECKING:
-    from anycomm._lib.communicator import Communicator, adopt, init
-    from anycomm._lib.work import Work
+    from anycomm._core.communicator import Communicator
+    from anycomm._core.work import Work
     from anycomm._preflight import preflight
+    from anycomm._runtime.startup import adopt, init
 
 __version__ = "0.1.0"
 
@@ -35,10 +36,10 @@ __all__ = [
 
 # Loaded on first use, since pytest imports this package in every run, for its plugin.
 _HOMES = {
-    "Communicator": "_lib.communicator",
-    "adopt": "_lib.communicator",
-    "init": "_lib.communicator",
-    "Work": "_lib.work",
+    "Communicator": "_core.communicator",
+    "adopt": "_runtime.startup",
+    "init": "_runtime.startup",
+    "Work": "_core.work",
     "preflight": "_preflight",
 }
 

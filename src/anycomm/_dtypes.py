@@ -1,7 +1,7 @@
 """The dtypes and reductions that every backend takes."""
 
 from functools import cache
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -24,7 +24,8 @@ DTYPES = (
     "complex128",
 )
 ITEMSIZE = dict(zip(DTYPES, (1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16), strict=True))
-REDUCTIONS = ("sum", "prod", "min", "max", "avg")
+Reduction = Literal["sum", "prod", "min", "max", "avg"]
+REDUCTIONS: tuple[Reduction, ...] = get_args(Reduction)
 
 
 @cache
@@ -43,7 +44,7 @@ def epsilon(dtype: np.dtype[Any]) -> float:
     return 2.0**-7 if dtype.name == "bfloat16" else float(np.finfo(dtype).eps)
 
 
-def reductions_of(dtype: str) -> tuple[str, ...]:
+def reductions_of(dtype: str) -> tuple[Reduction, ...]:
     if dtype.startswith("complex"):
         return ("sum", "avg")
     return REDUCTIONS if "float" in dtype else REDUCTIONS[:-1]

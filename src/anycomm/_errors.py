@@ -1,7 +1,14 @@
-"""The errors that communication raises."""
+"""The errors that communication raises, and how they are told from the program's own."""
 
+import functools
+import signal
+import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
+
+MOST_TEXT = 1 << 16
+"""The characters of a traceback or a reason that are sent to other ranks."""
 
 
 class CommError(Exception):
@@ -45,3 +52,32 @@ class BackendUnavailableError(CommError):
     """A backend can't be used here. The message holds the reason and the fix."""
 
     __module__ = "anycomm"
+
+
+def traceback_of(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error)).rstrip()[-MOST_TEXT:]
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether it could have been raised anywhere, and so says nothing of the code it came out of.
+
+    Ctrl-C, MemoryError and whatever a signal handler raises are such. They keep their types.
+    """
+    if isinstance(error, MemoryError) or not isinstance(error, Exception):
+        return True
+    return any(_is_signal_handler(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _is_signal_handler(frame: FrameType) -> bool:
+    """A handler is given the frame that it interrupts. One that deletes that is known by its code."""
+    for value in frame.f_locals.values():
+        if (
+            frame.f_back
+            and (value[-1] if type(value) is tuple and value else value) is frame.f_back
+        ):
+            return True
+    for handler in map(signal.getsignal, signal.valid_signals()):
+        function = handler.func if isinstance(handler, functools.partial) else handler
+        if getattr(function, "__code__", None) is frame.f_code:
+            return True
+    return False

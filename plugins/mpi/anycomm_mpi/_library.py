@@ -71,11 +71,11 @@ def _finalise(MPI: Any, ours: bool, pid: int) -> None:
 
 
 def function(name: str) -> int:
-    """The address that mpi4py's own calls go to, a preloaded profiler's included; or 0."""
+    """The address that mpi4py's own calls go to, a preloaded profiler's included."""
     for scope in (None, start().__file__):
         if found := getattr(ctypes.CDLL(scope), name, None):
             return ctypes.cast(found, ctypes.c_void_p).value or 0
-    return 0
+    raise _refusal(f"mpi4py's library doesn't export {name}; use a shared MPI-3 library")
 
 
 @functools.cache

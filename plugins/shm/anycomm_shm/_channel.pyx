@@ -9,7 +9,7 @@ from libc.string cimport memset
 import os
 
 cdef extern from "channel.h" nogil:
-    ctypedef struct Bell:
+    ctypedef struct WaitWord:
         pass
     ctypedef struct Transfer:
         char *data
@@ -23,17 +23,17 @@ cdef extern from "channel.h" nogil:
         size_t nbytes
     ctypedef struct CChannel "Channel":
         int rank, size, single_copy, error, error_peer
-        Bell *bell
+        WaitWord *wait_word
         uint64_t probe
         Collective now
     enum: OP_BARRIER, OP_MOVE, OP_REDUCE, OP_REDUCE_SCATTER, EVERY_RANK
     enum: ECANCELED, EMSGSIZE
     enum: POLL_IDLE, POLL_DONE, POLL_MOVED
     ctypedef int (*Poll)(void *) noexcept nogil
-    int bell_spin(Poll, void *)
-    int bell_wait(Bell *, Poll, void *, double)
+    int spin_on(Poll, void *)
+    int wait_on(WaitWord *, Poll, void *, double, double)
     double clock_now()
-    Bell *own_bell(CChannel *)
+    WaitWord *own_wait_word(CChannel *)
     size_t channel_nbytes(int)
     int channel_attach(CChannel *, char *, int, int)
     void channel_release(CChannel *)
@@ -78,7 +78,7 @@ cdef int while_moving(Poll poll, void *subject, bint spin) noexcept nogil:
     cdef double end = clock_now() + POLL_SECONDS
     cdef int state = POLL_MOVED
     while state == POLL_MOVED and clock_now() < end:
-        state = bell_spin(poll, subject) if spin else poll(subject)
+        state = spin_on(poll, subject) if spin else poll(subject)
     return state
 
 
@@ -100,7 +100,7 @@ cdef class Running:
     """A handle on the channel's collective or, as a Batch, on some of its messages."""
 
     cdef Channel channel
-    cdef Bell *bell
+    cdef WaitWord *wait_word
     cdef Poll poll
     cdef void *subject
 
@@ -116,7 +116,7 @@ cdef class Running:
         cdef bint finished
         self.channel.check()
         with nogil:
-            finished = bell_wait(self.bell, self.poll, self.subject, seconds)
+            finished = wait_on(self.wait_word, self.poll, self.subject, seconds, 0)
         self.channel.check()
         return finished
 
@@ -217,7 +217,7 @@ cdef class Channel:
         if batch.transfers == NULL:
             raise MemoryError
         batch.channel, batch.progress.channel = self, &self.c
-        batch.bell, batch.poll, batch.subject = own_bell(&self.c), batch_poll, &batch.progress
+        batch.wait_word, batch.poll, batch.subject = own_wait_word(&self.c), batch_poll, &batch.progress
         return batch
 
     @cython.final
@@ -240,12 +240,12 @@ cdef class Channel:
         if now.nbytes * self.c.size <= KEEP_GIL_BYTES:
             state = collective_poll(&self.c)
             if block and state != POLL_DONE:
-                state = bell_spin(collective_poll, &self.c)
+                state = spin_on(collective_poll, &self.c)
         if state == POLL_DONE:
             self.check()
             return None
         cdef Running running = Running.__new__(Running)
-        running.channel, running.bell = self, self.c.bell
+        running.channel, running.wait_word = self, self.c.wait_word
         running.poll, running.subject = collective_poll, &self.c
         return running
 

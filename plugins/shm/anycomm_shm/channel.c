@@ -21,7 +21,7 @@ static size_t pipe_bytes(int size) {
 
 size_t channel_nbytes(int size) {
     size_t ranks = (size_t)size;
-    return sizeof(Bell) + ranks * sizeof(Desk) + ranks * ranks * pipe_bytes(size);
+    return sizeof(WaitWord) + ranks * sizeof(Desk) + ranks * ranks * pipe_bytes(size);
 }
 
 int channel_attach(Channel *channel, char *memory, int rank, int size) {
@@ -30,8 +30,8 @@ int channel_attach(Channel *channel, char *memory, int rank, int size) {
     channel->ring_bytes = ring_bytes(size);
     channel->block_bytes = block_bytes(size);
     channel->pipe_bytes = pipe_bytes(size);
-    channel->bell = (Bell *)memory;
-    channel->desks = (Desk *)(channel->bell + 1);
+    channel->wait_word = (WaitWord *)memory;
+    channel->desks = (Desk *)(channel->wait_word + 1);
     channel->pipes = (char *)(channel->desks + size);
     channel->pids = calloc(ranks, sizeof(pid_t));
     channel->ends = calloc(2 * ranks, sizeof(End));

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/types.h>
 
-#include "bell.h"
+#include "wait.h"
 
 #define CELLS 64
 #define CELL_BYTES 48
@@ -47,7 +47,7 @@ typedef struct {
 } Slot;
 
 typedef struct {
-    Bell bell;
+    WaitWord wait_word;
     Slot slots[2];
 } Desk;
 
@@ -90,7 +90,7 @@ typedef struct {
     int rank, size, single_copy;
     int error, error_peer; /* an errno value; the channel is then dead */
     size_t ring_bytes, block_bytes, pipe_bytes;
-    Bell *bell; /* rung for collectives */
+    WaitWord *wait_word; /* rung for collectives */
     Desk *desks;
     char *pipes;
     pid_t *pids;
@@ -151,6 +151,6 @@ static inline int trading_beats_one_copy(void) {
 }
 
 static inline size_t whole_lines(size_t nbytes) { return (nbytes + 63) & ~(size_t)63; }
-static inline Bell *own_bell(Channel *channel) { return &channel->desks[channel->rank].bell; }
+static inline WaitWord *own_wait_word(Channel *channel) { return &channel->desks[channel->rank].wait_word; }
 
 #endif

@@ -201,7 +201,7 @@ int collective_poll(void *subject) {
         Slot *slot = slot_of(channel, peer_at(channel, now->seen), channel->round);
         if (atomic_load_explicit(&slot->round, memory_order_acquire) != channel->round) return state;
     }
-    bell_ring(channel->bell);
+    wake_sleepers(channel->wait_word);
     drain(channel);
     now->shown = 0;
     if (now->finished) {

@@ -67,7 +67,7 @@ static int copy_piece(Channel *channel, Pipe *pipe, Transfer *transfer, char *re
     if (!copy_remote(channel, transfer->peer, transfer->data + start, remote + start, piece, writing))
         return 0;
     if (atomic_fetch_add(&pipe->copied, piece) + piece == total)
-        bell_ring(&channel->desks[transfer->peer].bell);
+        wake_sleepers(&channel->desks[transfer->peer].wait_word);
     return 1;
 }
 
@@ -105,7 +105,7 @@ static int send_step(Channel *channel, End *end, Transfer *transfer) {
     STORE(cell->number, ++end->cells);
     end->bytes = until;
     transfer->moved += piece;
-    bell_ring(&channel->desks[transfer->peer].bell);
+    wake_sleepers(&channel->desks[transfer->peer].wait_word);
     will_write(&pipe->cells[end->cells % CELLS], 1);
     if (by_ring) will_write(in_ring(channel, pipe, place(channel, until, piece)), piece);
     return transfer->moved == transfer->nbytes ? POLL_DONE : POLL_MOVED;
@@ -114,7 +114,7 @@ static int send_step(Channel *channel, End *end, Transfer *transfer) {
 static int receive_step(Channel *channel, End *end, Transfer *transfer) {
     Pipe *pipe = pipe_of(channel, transfer->peer, channel->rank);
     Cell *cell = &pipe->cells[end->cells % CELLS];
-    Bell *sender = &channel->desks[transfer->peer].bell;
+    WaitWord *sender = &channel->desks[transfer->peer].wait_word;
     if (LOAD(cell->number) != end->cells + 1) return POLL_IDLE;
     if (cell->total != transfer->nbytes) {
         channel->error = EMSGSIZE;
@@ -144,7 +144,7 @@ static int receive_step(Channel *channel, End *end, Transfer *transfer) {
             STORE(pipe->claimed, 0);
             STORE(pipe->copied, 0);
             STORE(pipe->granted, end->cells + 1);
-            bell_ring(sender);
+            wake_sleepers(sender);
         }
         int moved = copy_piece(channel, pipe, transfer, cell->address, 0);
         if (LOAD(pipe->copied) != transfer->nbytes) return moved ? POLL_MOVED : POLL_IDLE;
@@ -152,7 +152,7 @@ static int receive_step(Channel *channel, End *end, Transfer *transfer) {
     }
     transfer->moved += piece;
     STORE(pipe->cells_read, ++end->cells);
-    bell_ring(sender);
+    wake_sleepers(sender);
     return transfer->moved == transfer->nbytes ? POLL_DONE : POLL_MOVED;
 }
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from anycomm._errors import CommTimeoutError
-from anycomm._runtime.workers import Countdown, Workers
+from anycomm._runtime.workers import Workers
 from anycomm.plugin import Adoption
 from anycomm.plugin._registry import registry
 
@@ -26,8 +26,8 @@ def within(timeout: float, adoption: Adoption) -> Callable[[bytes], list[bytes]]
 
     def all_gather(data: bytes) -> list[bytes]:
         rows: list[bytes] = []
-        workers, finished = Workers(), Countdown(1)
-        workers.submit(None, (finished, lambda: rows.extend(adoption.all_gather(data)), ()))
+        workers = Workers()
+        finished = workers.start([(None, lambda: rows.extend(adoption.all_gather(data)), ())])
         workers.stop(0)
         while not finished.wait(0.05):
             if time.monotonic() > deadline:

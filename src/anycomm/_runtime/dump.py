@@ -4,7 +4,7 @@ import contextlib
 import os
 from typing import TYPE_CHECKING
 
-from anycomm._native import recorder
+from anycomm._core import call_log
 
 if TYPE_CHECKING:
     from anycomm._runtime.monitor import Job
@@ -20,10 +20,10 @@ def say(text: str) -> None:
 
 def lines(job: "Job", most: int) -> list[str]:
     groups = {group.id: group for group in list(job.groups.values())}
-    unfinished = {id(call) for group in groups.values() for call in group.unfinished()}
+    unfinished = {id(call) for group in groups.values() for call in group.unfinished_calls()}
     return [
         f"  {groups[call.group].describe(call)}{'  <- unfinished' * (id(call) in unfinished)}"
-        for call in recorder.recent()
+        for call in call_log.recent()
         if call.group in groups
     ][-most:]
 

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 from anycomm._control import protocol
 from anycomm._control.client import Control, HubProcess
 from anycomm._control.faults import Fault, name_ranks
-from anycomm._native import recorder
+from anycomm._core import call_log
 from anycomm._runtime import dump
 
 if TYPE_CHECKING:
-    from anycomm._lib.group import Group
+    from anycomm._runtime.group import Group
+    from anycomm._runtime.health import GroupHealth
 
 TICK_SECONDS = 0.2
 VERDICT_SECONDS = 2.0
@@ -33,7 +34,7 @@ class Job:
         self.local_rank = 0
         self.dump_requested = False
         self._faults: list[Fault] = []
-        self._fallbacks: list[tuple[float, Group, Fault]] = []
+        self._fallbacks: list[tuple[float, GroupHealth, Fault]] = []
         self._reported: object = None
         self._leaving = False
         self._monitor = threading.Thread(target=self._run, name="anycomm-monitor", daemon=True)
@@ -78,7 +79,9 @@ class Job:
         for group in list(self.groups.values()):
             group.fail(fault)
 
-    def ask_for_verdict(self, group: "Group", question: protocol.Message, fallback: Fault) -> None:
+    def ask_for_verdict(
+        self, group: "GroupHealth", question: protocol.Message, fallback: Fault
+    ) -> None:
         """The hub looks into it and sends a fault. If none comes, `fallback` is it."""
         if self.control is None:
             self.apply(fallback)
@@ -135,7 +138,7 @@ class Job:
             if group.fault is None:
                 self.report(fault)
                 group.fail(fault, regardless=True)
-        if (latest := recorder.recent(1)) != self._reported:
+        if (latest := call_log.recent(1)) != self._reported:
             self._reported = latest
             self.send({"t": "status", **self._status()})
         if self.dump_requested:
@@ -145,7 +148,7 @@ class Job:
     def _status(self) -> protocol.Message:
         groups = {group.id: group for group in list(self.groups.values())}
         last = "no call"
-        for call in reversed(recorder.recent(64)):
+        for call in reversed(call_log.recent(64)):
             if group := groups.get(call.group):
                 last = group.describe(call)
                 break
@@ -163,7 +166,7 @@ class Job:
                 self._answer(message, {**self._status(), "wait": next(filter(None, waits), None)})
             case "describe":
                 if group := self.groups.get(message["about"]):
-                    self._answer(message, group.testify(message["lane"], message["number"]))
+                    self._answer(message, group.describe_call(message["lane"], message["number"]))
             case _:
                 if group := self.groups.get(message["group"]):
                     group.receive(message)

@@ -10,7 +10,7 @@ IDLE_SECONDS = 10.0
 
 
 class Countdown:
-    """A handle on calls that worker threads are making."""
+    """A handle on calls that worker threads are making. They call `finished`; one thread waits."""
 
     def __init__(self, count: int) -> None:
         self._left = [None] * count
@@ -39,35 +39,44 @@ class Countdown:
         return self.done()
 
 
+Task = tuple[object, Callable[..., object], tuple[Any, ...]]
+"""The key of the thread that is to make a call, the function, and its arguments."""
 _Order = tuple[Countdown, Callable[..., object], tuple[Any, ...]]
 
 
 class Workers:
-    """A thread for each lane that has work. They are daemons, since a library may never return."""
+    """A thread for each key that has work. They are daemons, since a library may never return."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._lanes: dict[object, tuple[queue.SimpleQueue[_Order | None], threading.Thread]] = {}
+        # Under the lock, by callers and by workers that retire.
+        self._threads: dict[object, tuple[queue.SimpleQueue[_Order | None], threading.Thread]] = {}
 
-    def submit(self, lane: object, order: _Order) -> None:
+    def start(self, tasks: list[Task]) -> Countdown:
+        countdown = Countdown(len(tasks))
+        for key, function, arguments in tasks:
+            self._submit(key, (countdown, function, arguments))
+        return countdown
+
+    def _submit(self, key: object, order: _Order) -> None:
         with self._lock:
-            if lane not in self._lanes:
+            if key not in self._threads:
                 orders: queue.SimpleQueue[_Order | None] = queue.SimpleQueue()
                 thread = threading.Thread(
-                    target=self._work, args=(lane, orders), name="anycomm-worker", daemon=True
+                    target=self._work, args=(key, orders), name="anycomm-worker", daemon=True
                 )
                 thread.start()
-                self._lanes[lane] = orders, thread
-            self._lanes[lane][0].put(order)
+                self._threads[key] = orders, thread
+            self._threads[key][0].put(order)
 
-    def _work(self, lane: object, orders: "queue.SimpleQueue[_Order | None]") -> None:
+    def _work(self, key: object, orders: "queue.SimpleQueue[_Order | None]") -> None:
         while True:
             try:
                 order = orders.get(timeout=IDLE_SECONDS)
             except queue.Empty:
                 with self._lock:
                     if orders.empty():
-                        self._lanes.pop(lane, None)
+                        self._threads.pop(key, None)
                         return
                 continue
             if order is None:
@@ -83,9 +92,9 @@ class Workers:
 
     def stop(self, seconds: float) -> None:
         with self._lock:
-            lanes, self._lanes = list(self._lanes.values()), {}
-        for orders, _ in lanes:
+            threads, self._threads = list(self._threads.values()), {}
+        for orders, _ in threads:
             orders.put(None)
         deadline = time.monotonic() + seconds
-        for _, thread in lanes:
+        for _, thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))

@@ -8,9 +8,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, final
 
 from anycomm._arrays import adapter_named
+from anycomm._core.request import wait_any
 from anycomm._device import CPU, Device
 from anycomm._errors import CommError
-from anycomm._lib.tasks import wait_any
 from anycomm.pipeline._flow import Flow, Transfer
 from anycomm.pipeline._lanes import open_lanes
 from anycomm.pipeline._links import check_agreement, links_of, rank_among

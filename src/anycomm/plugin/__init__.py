@@ -1,8 +1,8 @@
 """Everything that a backend or an array framework needs from anycomm."""
 
+from anycomm._core.buffer import Buffer
 from anycomm._device import Device
 from anycomm._errors import BackendUnavailableError
-from anycomm._native.buffer import Buffer
 from anycomm.plugin._arrays import ArrayAdapter, Event
 from anycomm.plugin._backend import Backend, Bootstrap, Handle, Transfer
 from anycomm.plugin._hooks import (

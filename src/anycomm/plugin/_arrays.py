@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from anycomm._core.buffer import Buffer
 from anycomm._device import Device
-from anycomm._native.buffer import Buffer
 
 
 class Event(Protocol):

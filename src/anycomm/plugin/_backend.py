@@ -3,11 +3,11 @@
 import math
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Protocol, Self, TypeVar
 
+from anycomm._core.buffer import Buffer
 from anycomm._device import Device
-from anycomm._native.buffer import Buffer
 
 Transfer = tuple[Buffer, int]
 """A message's memory and the peer's rank."""
@@ -22,6 +22,11 @@ class Handle(Protocol):
 
     def done(self) -> bool:
         """Make progress without blocking. Raises if the work failed; never called after True."""
+
+
+_Result = TypeVar("_Result")
+Stepping = Generator[Handle | None, None, _Result]
+"""Steps in Python, for the core's own use: a generator that yields each handle to wait for."""
 
 
 class Bootstrap(Protocol):

@@ -44,9 +44,9 @@ static int messages_poll(void *unused) {
 }
 
 /* One long wait, so that a lost wake-up fails. */
-static void finish(Bell *bell, Poll poll) {
+static void finish(WaitWord *wait_word, Poll poll) {
     double start = clock_now();
-    assert(bell_wait(bell, poll, &channel, 30) && clock_now() - start < 29 && !channel.error);
+    assert(wait_on(wait_word, poll, &channel, 30, 0) && clock_now() - start < 29 && !channel.error);
 }
 
 static void shift(size_t salt) {
@@ -64,7 +64,7 @@ static void shift(size_t salt) {
                 message_queue(&channel, receiving, transfer);
         }
     }
-    finish(own_bell(&channel), messages_poll);
+    finish(own_wait_word(&channel), messages_poll);
     for (int at = 0; at < MESSAGES; at++) {
         Transfer *got = &transfers[at][1];
         for (size_t i = 0; i < got->nbytes; i++)
@@ -89,7 +89,7 @@ static void collective(size_t salt) {
     int in_place = draw(2) && now.op >= OP_REDUCE;
     now.x = x, now.out = in_place ? x + own : out, now.dtype = UINT8, now.reduction = SUM;
     channel.now = now;
-    finish(channel.bell, collective_poll);
+    finish(channel.wait_word, collective_poll);
     int receives = now.op != OP_BARRIER && (now.to == all || now.to == rank);
     for (size_t at = 0; receives && at < row * out_rows; at++) {
         uint8_t expected = 0;
@@ -126,7 +126,7 @@ int main(int argc, char **argv) {
     let_siblings_copy();
     assert(channel_attach(&channel, memory, rank, size));
     channel.now = (Collective){.op = OP_BARRIER};
-    finish(channel.bell, collective_poll);
+    finish(channel.wait_word, collective_poll);
     memcpy(channel.pids, pids, (size_t)size * sizeof *pids);
     channel.single_copy = atoi(argv[3]);
     kernels();

@@ -1,0 +1,42 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+# Positions in DTYPES.
+cdef enum:
+    BOOL = 0
+    UINT8 = 5
+    FLOAT16 = 9
+    BFLOAT16 = 10
+    FLOAT32 = 11
+    FLOAT64 = 12
+    COMPLEX64 = 13
+    COMPLEX128 = 14
+    DTYPE_COUNT = 15
+
+# Positions in REDUCTIONS.
+cdef enum:
+    SUM, PROD, MIN, MAX, AVG
+
+# A shorter copy takes less time than getting the GIL back may.
+cdef enum:
+    RELEASE_GIL_BYTES = 65536
+
+cdef int[DTYPE_COUNT] ITEMSIZE
+cdef int[DTYPE_COUNT] DL_CODE
+
+
+@cython.final
+cdef class Buffer:
+    cdef char *data
+    cdef readonly Py_ssize_t nbytes
+    cdef int code
+    cdef readonly object device
+    cdef object owner
+
+
+cdef int code_of(object dtype) except -1
+cdef object unsupported(object dtype)
+cdef Buffer host_buffer(char *data, int64_t nbytes, int code, object owner)
+cdef Buffer part(Buffer whole, Py_ssize_t start, Py_ssize_t nbytes, int code)
+cpdef Buffer allocate(Py_ssize_t nbytes)
+cpdef int copy(Buffer dst, Buffer src) except -1

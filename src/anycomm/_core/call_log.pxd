@@ -1,0 +1,40 @@
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+
+from anycomm._core.operations cimport Operation
+from anycomm._core.view cimport INLINE_DIMS
+
+# A lane is a sequence of numbered calls. Besides these, each ordered pair of ranks has one for its
+# messages: sender * size + receiver.
+cpdef enum Lane:
+    UNNUMBERED = -2
+    COLLECTIVES = -1
+
+
+@cython.final
+cdef class Call:
+    cdef Operation op
+    cdef readonly int peer, root
+    cdef int code, reduction, ndim, instruction
+    cdef int64_t[INLINE_DIMS] dims
+    cdef tuple long_shape
+    cdef object site
+    cdef readonly uint64_t signature, number, group
+    cdef readonly int64_t lane
+    cdef readonly object refusal
+
+
+@cython.final
+cdef class CallLog:
+    cdef int rank, size
+    cdef readonly uint64_t id, collectives
+    cdef uint64_t *messages
+
+    cdef void number(self, Call call) noexcept
+    cdef Call unnumbered(self, Operation op)
+
+
+cdef Call new_call(
+    Operation op, int code, int ndim, int64_t *dims, int reduction, int root, int peer
+)
+cdef Call bare_call(Operation op, int root, int peer)

@@ -1,0 +1,3 @@
+from anycomm._core.request import Request
+
+class Collective(Request): ...

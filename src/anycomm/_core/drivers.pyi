@@ -1,0 +1,41 @@
+from collections.abc import Sequence
+from typing import final
+
+from anycomm._core.staging import Memory
+from anycomm.plugin import Backend, Buffer, Handle, Transfer
+from anycomm.plugin._backend import Stepping
+
+PEERS_AT_ONCE: int
+
+class Driver:
+    backend: Backend  # None once it has ended
+    stream_ordered: bool
+    abort_wakes_callers: bool
+    def __init__(self, backend: Backend, algorithms: object) -> None: ...
+    def end(self, orderly: bool) -> None: ...
+
+class WorkerDriver(Driver):
+    def __init__(self, backend: Backend, algorithms: object, workers: object) -> None: ...
+
+class StreamDriver(Driver):
+    def take_enqueued(self) -> list[Handle]: ...
+
+@final
+class Context:
+    rank: int
+    size: int
+    memory: Memory
+    @staticmethod
+    def of(driver: Driver, memory: Memory) -> Context: ...
+    def transfer(self, sends: Sequence[Transfer], recvs: Sequence[Transfer]) -> Handle | None: ...
+    def pairwise(
+        self, sends: dict[int, list[Buffer]], recvs: dict[int, list[Buffer]]
+    ) -> Stepping[None]: ...
+    def collective(
+        self,
+        name: str,
+        x: Buffer | None,
+        out: Buffer | None,
+        reduction: str | None = None,
+        root: int = -1,
+    ) -> Handle | None: ...

@@ -1,0 +1,259 @@
+"""Drivers call a backend in the way that it needs: polled, on worker threads, or on a stream.
+
+Each method gives a handle, or None if its work is complete. `block` says that the peers are known
+to be making the call, so that the library may block in it. The communicator's lock is held.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t
+
+from anycomm._core.buffer cimport (
+    AVG, BOOL, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, MAX, MIN, SUM, UINT8, Buffer, part,
+)
+from anycomm._core.operations cimport (
+    BARRIER, BROADCAST, NATIVE_COUNT, OPERATIONS, Operation, largest_buffer,
+)
+from anycomm._core.staging cimport HOST_MEMORY, Memory
+from anycomm._core.steps cimport steps_of
+
+from anycomm._device import CPU
+from anycomm._dtypes import DTYPES as _DTYPES, REDUCTIONS as _REDUCTIONS
+
+cdef enum:
+    BLOCKING_RECEIVE_BYTES = 65536  # a longer wait should be in anycomm's loop, with its deadline
+    WINDOW = 16  # the peers that a rank exchanges with at once
+
+cdef tuple DTYPES = _DTYPES, REDUCTIONS = _REDUCTIONS
+PEERS_AT_ONCE = WINDOW
+
+
+cdef class Driver:
+    """For a backend whose methods give handles to poll, such as `shm` and `mpi`.
+
+    `algorithms` has `generic` and `average`, which give the steps of what the backend lacks.
+    """
+
+    def __init__(self, backend, algorithms):
+        self.backend, self.algorithms = backend, algorithms
+        self.rank, self.size, self.polled = backend.rank, backend.size, True
+        self.addresses_host = backend.addresses(CPU)
+        self.backend_post, self.backend_receive = backend.post, backend.receive
+        self.methods = [getattr(backend, name) for name in list(OPERATIONS)[:NATIVE_COUNT]]
+
+    def end(self, bint orderly):
+        """Close or abort the backend, once, and let go of it."""
+        backend, self.backend = self.backend, None
+        self.backend_post = self.backend_receive = self.methods = None
+        if backend is not None:
+            backend.close() if orderly else backend.abort()
+
+    cdef int route(self, Route *route, Operation op, int code, int reduction, int64_t nbytes) except -1:
+        """It depends only on values that are equal on all ranks, so all choose alike."""
+        cdef KnownRoute *latest = &self.routes[op.index]
+        if (
+            latest.known and latest.nbytes == nbytes and latest.code == code
+            and latest.reduction == reduction
+        ):
+            route[0] = latest.route
+            return 0
+        route.code, route.reduction = code, reduction
+        if reduction < 0:
+            route.code = UINT8
+        elif code == BOOL:
+            route.code, route.reduction = UINT8, MAX if reduction in (SUM, MAX) else MIN
+        elif code in (COMPLEX64, COMPLEX128):
+            route.code = FLOAT32 if code == COMPLEX64 else FLOAT64
+        name = REDUCTIONS[route.reduction] if reduction >= 0 else None
+        if not nbytes and (op is not BARRIER or self.size == 1):
+            route.way = NOTHING
+        elif self.size == 1:
+            route.way = COPY
+        elif self.backend.supports(op.name, DTYPES[route.code], name, nbytes):
+            route.way = NATIVE
+        elif (
+            reduction == AVG and route.code in (FLOAT32, FLOAT64)
+            and self.backend.supports(op.name, DTYPES[route.code], "sum", nbytes)
+        ):
+            route.way = SUM_AND_DIVIDE
+        else:
+            route.way = GENERIC
+        latest[0] = KnownRoute(route[0], nbytes, code, reduction, True)
+        return 0
+
+    cdef object collective(
+        self, Operation op, Route *route, Buffer x, Buffer out, int root, Memory memory, bint block
+    ):
+        """Start a collective. A rank's missing buffer is None; the others have the route's dtype."""
+        if route.way == NOTHING:
+            return None
+        if route.way == COPY:
+            if out is not None:
+                memory.copy(out, x)
+            return None
+        reduction = REDUCTIONS[route.reduction] if op.reducing else None
+        stream, blocking = memory.stream, <object>block
+        if op is BARRIER:
+            arguments = stream, blocking
+        elif op is BROADCAST:
+            arguments = out if x is None else x, root, stream, blocking
+        elif op.reducing and op.rooted:
+            arguments = x, out, reduction, root, stream, blocking
+        elif op.reducing:
+            arguments = x, out, reduction, stream, blocking
+        elif op.rooted:
+            arguments = x, out, root, stream, blocking
+        else:
+            arguments = x, out, stream, blocking
+        if route.way == NATIVE:
+            return self.call(self.methods[op.index], arguments, block)
+        algorithm = self.algorithms.generic if route.way == GENERIC else self.algorithms.average
+        return steps_of(algorithm(new_context(self, memory, block), op.name, *arguments[:-2]))
+
+    cdef object call(self, object method, tuple arguments, bint block):
+        return method(*arguments)
+
+    cdef object post(self, object sends, object recvs, object stream, bint block):
+        return self.backend_post(sends, recvs, stream)
+
+    cdef object expect(self, Buffer data, int peer):
+        """Start a receive before its sender has come, if that helps. The result is for `receive`."""
+        return None
+
+    cdef object receive(self, Buffer data, int peer, object expected, object stream, bint block):
+        if (
+            block and self.backend_receive is not None and data.nbytes <= BLOCKING_RECEIVE_BYTES
+            and data.device is HOST_MEMORY.device
+        ):
+            self.backend_receive(data, peer)
+            return None
+        return self.post((), ((data, peer),), stream, block)
+
+
+cdef class WorkerDriver(Driver):
+    """For a backend that can only block, such as Gloo.
+
+    A call runs on this thread if it may block, and otherwise on a worker thread: one for
+    collectives, and one for each peer and direction.
+    """
+
+    cdef object workers
+
+    def __init__(self, backend, algorithms, workers):
+        super().__init__(backend, algorithms)
+        self.workers, self.polled, self.abort_wakes_callers = workers, False, True
+
+    def end(self, bint orderly):
+        try:
+            super().end(orderly)
+        finally:
+            self.workers.stop(0.25)
+
+    cdef object call(self, object method, tuple arguments, bint block):
+        if block:
+            return method(*arguments)
+        return self.workers.start([("collective", method, arguments)])
+
+    cdef object post(self, object sends, object recvs, object stream, bint block):
+        post = self.backend_post
+        if block and len(sends) + len(recvs) == 1:
+            return post(sends, recvs, stream)
+        return self.workers.start(
+            [(("from", recv[1]), post, ((), (recv,), stream)) for recv in recvs]
+            + [(("to", send[1]), post, ((send,), (), stream)) for send in sends]
+        )
+
+    cdef object expect(self, Buffer data, int peer):
+        return self.backend.expect(data, peer)
+
+    cdef object receive(self, Buffer data, int peer, object expected, object stream, bint block):
+        if expected is None:
+            return Driver.receive(self, data, peer, None, stream, block)
+        if not block:
+            return self.workers.start([(("from", peer), expected, ())])
+        expected()
+
+
+cdef class StreamDriver(Driver):
+    """For a backend that only enqueues, such as NCCL.
+
+    Later work on the stream needn't wait on the host, so the backend's handles are set aside, to
+    be polled along with the call's last event.
+    """
+
+    cdef list enqueued
+
+    def __init__(self, backend, algorithms):
+        super().__init__(backend, algorithms)
+        self.stream_ordered, self.enqueued, self.backend_receive = True, [], None
+
+    def take_enqueued(self):
+        handles, self.enqueued = self.enqueued, []
+        return handles
+
+    cdef object call(self, object method, tuple arguments, bint block):
+        handle = method(*arguments)
+        if handle is not None:
+            self.enqueued.append(handle)
+
+    cdef object post(self, object sends, object recvs, object stream, bint block):
+        return self.call(self.backend_post, (sends, recvs, stream), block)
+
+
+cdef Context new_context(Driver driver, Memory memory, bint block):
+    cdef Context context = Context.__new__(Context)
+    context.driver, context.memory, context.block = driver, memory, block
+    context.rank, context.size = driver.rank, driver.size
+    return context
+
+
+@cython.final
+cdef class Context:
+    """What the steps of one collective may do on its channel. They yield what these give."""
+
+    @staticmethod
+    def of(Driver driver not None, Memory memory not None):
+        return new_context(driver, memory, False)
+
+    def transfer(self, sends, recvs):
+        """One round of messages. Peers are taken modulo the size, and empty buffers left out."""
+        if self.memory is HOST_MEMORY or self.driver.stream_ordered:
+            return self.post(sends, recvs)
+        return steps_of(self.transfer_when_settled(sends, recvs))
+
+    def transfer_when_settled(self, sends, recvs):
+        """A library that knows no streams must not be given device memory that is still in use."""
+        yield from self.memory.settle()
+        yield self.post(sends, recvs)
+
+    cdef object post(self, object sends, object recvs):
+        sends, recvs = as_transfers(sends, self.size), as_transfers(recvs, self.size)
+        if sends or recvs:
+            return self.driver.post(sends, recvs, self.memory.stream, self.block)
+
+    def pairwise(self, dict sends, dict recvs):
+        """Steps that move each other rank's buffers, in an order in which none is everyone's first."""
+        cdef int rank = self.rank, size = self.size, first, shift
+        for first in range(1, size, WINDOW):
+            outgoing, incoming = [], []
+            for shift in range(first, min(first + WINDOW, size)):
+                to, origin = (rank + shift) % size, (rank + size - shift) % size
+                outgoing += [(data, to) for data in sends.get(to, ())]
+                incoming += [(data, origin) for data in recvs.get(origin, ())]
+            yield self.transfer(outgoing, incoming)
+
+    def collective(self, name, Buffer x, Buffer out, reduction=None, int root=-1):
+        """A fixed-shape collective, by the route that a call of its own would take."""
+        cdef Operation op = OPERATIONS[name]
+        cdef Buffer given = out if x is None else x
+        cdef Route route
+        self.driver.route(
+            &route, op, UINT8 if given is None else given.code,
+            -1 if reduction is None else REDUCTIONS.index(reduction),
+            largest_buffer(op, -1 if x is None else x.nbytes, -1 if out is None else out.nbytes, self.size),
+        )
+        return self.driver.collective(op, &route, x, out, root, self.memory, self.block)
+
+
+cdef list as_transfers(object pairs, int size):
+    cdef Buffer data
+    return [(part(data, 0, data.nbytes, UINT8), peer % size) for data, peer in pairs if data.nbytes]

@@ -1,0 +1,6 @@
+from typing import final
+
+from anycomm._core.request import Request
+
+@final
+class Messages(Request): ...

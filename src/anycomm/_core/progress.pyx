@@ -1,0 +1,120 @@
+"""The thread that advances requests while the program does something else."""
+
+from posix.unistd cimport usleep
+from wait cimport POLL_DONE, POLL_IDLE, WaitWord, clock_now, wait_on, wake_sleepers, yield_core
+
+import threading
+
+cdef enum:
+    NAP_MICROSECONDS = 1000
+    LINGER_NAPS = 100  # waking the thread costs more than a small message, so it stays up a while
+
+cdef double CHECK_SECONDS = 0.05
+
+# The executors that may have requests which no thread is waiting for. Under the GIL, by any thread.
+cdef list executors = []
+cdef bint started = False
+# Written under the GIL. The progress thread reads it without, to know when to take the GIL.
+cdef volatile int watched = 0
+cdef WaitWord wait_word
+
+
+cdef class Advanceable:
+    """What this module needs of an executor."""
+
+    cdef int advance_unattended(self, bint check) except -1:
+        """Advance its queues, and with `check` look at their deadlines; true if anything moved."""
+        return 0
+
+
+cdef int watch(Advanceable executor) except -1:
+    global started, watched
+    if executor.watched:
+        return 0
+    executors.append(executor)
+    executor.watched, watched = True, len(executors)
+    wake_sleepers(&wait_word)
+    if not started:
+        started = True
+        try:
+            threading.Thread(target=run, name="anycomm", daemon=True).start()
+        except RuntimeError:  # the interpreter is exiting, and `close` will advance the work
+            started = False
+    return 0
+
+
+cdef bint others_active(Advanceable executor) noexcept:
+    cdef Advanceable other
+    for other in executors:
+        if other is not executor and other.active and not other.waiters:
+            return True
+    return False
+
+
+cdef int advance_others(Advanceable executor) except -1:
+    """A thread that waits on one communicator also advances those that no thread waits on."""
+    cdef Advanceable other
+    cdef int moved = 0
+    if others_active(executor):
+        for other in executors.copy():
+            if other is not executor and not other.waiters:
+                moved |= other.advance_unattended(False)
+    return moved
+
+
+def forget():
+    """In a forked child, which has neither the thread nor any right to the requests."""
+    global started, watched
+    executors.clear()
+    started, watched = False, 0
+
+
+cdef int any_watched(void *unused) noexcept nogil:
+    return POLL_DONE if watched else POLL_IDLE
+
+
+cdef void nap(int microseconds) noexcept nogil:
+    """Sleep for that long, and then until there is work."""
+    cdef int naps = 0
+    usleep(microseconds)
+    while not watched and naps < LINGER_NAPS:
+        usleep(NAP_MICROSECONDS)
+        naps += 1
+    while not watched:
+        wait_on(&wait_word, any_watched, NULL, 3600, 1)
+
+
+cdef bint advance_all(bint check) except -1:
+    global watched
+    cdef Advanceable executor
+    cdef bint moved = False
+    for executor in executors.copy():
+        if not executor.active:
+            executors.remove(executor)
+            executor.watched, watched = False, len(executors)
+        elif executor.active > 1 or not executor.waiters:  # a waiter sees to its own queue
+            try:
+                moved |= executor.advance_unattended(check)
+            except BaseException:
+                pass  # the communicator is broken now, and its next call raises
+    return moved
+
+
+def run():
+    cdef double now, moved_at = 0, checked_at = 0
+    cdef bint check, busy = False
+    cdef int pause = NAP_MICROSECONDS
+    while True:
+        with nogil:
+            if busy:
+                yield_core(clock_now())
+            else:
+                nap(pause)
+        now = clock_now()
+        check = now - checked_at > CHECK_SECONDS
+        checked_at = now if check else checked_at
+        if advance_all(check) or not watched:
+            moved_at = now
+        # A poll that took long was moving data, so the next follows at once.
+        busy = watched and clock_now() - now > 1e-4 and now - moved_at < 0.5
+        pause = NAP_MICROSECONDS if now - moved_at < 0.1 else 4 * NAP_MICROSECONDS

@@ -1,0 +1,141 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from anycomm._core.call_log cimport Call, CallLog
+from anycomm._core.checker cimport Checker
+from anycomm._core.drivers cimport Driver
+from anycomm._core.health cimport Health
+from anycomm._core.progress cimport Advanceable
+from anycomm._core.staging cimport Staging
+from anycomm._core.view cimport View
+
+cdef extern from "Python.h":
+    void *this_thread "PyThreadState_Get"()
+
+cdef enum Phase:
+    QUEUED
+    LOADING      # strided and device arrays are being copied in
+    CHECKING     # it is being compared with the other ranks' calls
+    RUNNING      # the backend has its buffers
+    DELIVERING   # results are being copied out
+    ENQUEUED     # the host's part is over, and a stream has the rest
+    DONE
+
+cdef enum Path:
+    NATIVE_PATH
+    GENERIC_PATH
+    STAGED_PATH
+
+
+cdef class Executor
+cdef class RequestQueue
+
+
+cdef class Request:
+    # Set by the calling thread before the request is submitted, and then only read.
+    cdef Executor executor
+    cdef Call call
+    cdef object result
+    cdef int64_t nbytes
+    cdef Path path
+    # Written by the holder of the communicator's lock.
+    cdef Phase phase
+    cdef Staging staging
+    cdef object handle
+    cdef RequestQueue queue
+    # Written by any thread, under the GIL.
+    cdef Request next
+    cdef double limit, since       # its deadline is their sum; `since` is 0 until its time runs
+    cdef int waiters
+    cdef void *owner               # a thread that waits for this alone, and alone advances it
+    cdef readonly bint blocking    # the call that made it has yet to return
+    cdef object __weakref__
+
+    cdef int set_timeout(self, object timeout) except -1
+    cdef int enqueue(self) except -1
+    cdef bint is_queued(self) noexcept
+    cdef int advance(self) except -1
+    cdef int step(self) except -1
+    cdef int announce(self) except -1
+    cdef int run(self) except -1
+    cdef void drop_buffers(self) noexcept
+    cdef bint sleep(self, double seconds, double idle) except -1
+    cpdef list calls(self)
+    cdef double overdue(self, double now) noexcept
+
+
+cdef class Queue:
+    # Any thread may append, under the GIL. Only the holder of the lock removes.
+    cdef bint listed
+
+    cdef bint is_empty(self) noexcept
+    cdef int advance(self) except -1
+    cdef list requests(self)
+    cdef void clear(self) noexcept
+
+
+@cython.final
+cdef class RequestQueue(Queue):
+    cdef Request first, last
+    cdef object stream
+
+    cdef int push(self, Request request) except -1
+
+
+@cython.final
+cdef class Executor(Advanceable):
+    # Set at start-up, and then only read.
+    cdef readonly int rank, size
+    cdef readonly Health health
+    cdef readonly CallLog log
+    cdef readonly Checker checker
+    cdef readonly Driver message_driver, collective_driver
+    cdef readonly object device
+    cdef object device_staging
+    cdef RequestQueue collectives
+    # Written by any thread, under the GIL.
+    cdef list message_queues       # to and from each peer, made on first use
+    cdef dict stream_queues        # of requests that wait for a device
+    cdef list queues               # every queue that is not empty, and a few that are
+    cdef list unqueued             # calls in plain Python
+    cdef Path path                 # of the latest call
+    cdef bint sleeping             # the holder of the lock is asleep on a handle
+    cdef double contended_until    # until then no thread sleeps with the lock
+
+    cdef int check_open(self) except -1
+    cdef Staging staging_for(self, Driver driver, list views, bint native)
+    cdef int number(self, Call call) except -1
+    cdef int activate(self, Queue queue) except -1
+    cdef object run(self, Request request, bint async_op)
+    cdef int submit(self, Request request) except -1
+    cdef int advance(self, Request focus, bint everything) except -1
+    cdef int advance_queues(self) except -1
+    cdef int wait(self, Request request, Phase until, tuple others=*) except -1
+    cdef int keep_waiting(self, Request request, Phase until, tuple others) except -1
+    cdef int back_off(self, Request request, bint alone, double now, double idle) except -1
+    cdef int sleep_on(self, Request request, object handle, double seconds) except -1
+    cdef int look(self, Request request, double now) except -1
+    cdef object fail(self, object error, Request request, bint in_backend)
+    cdef object fail_locked(self, object error)
+
+
+cdef inline bint is_mine(Request request) noexcept:
+    """Whether this thread may advance the request."""
+    return request.owner == NULL or request.owner == this_thread()
+
+
+cdef inline bint is_plain(View view, object cpu) noexcept:
+    """Whether a backend that addresses host memory can use the array where it lies."""
+    return view is None or (view.contiguous and view.device is cpu and not view.stands_in)
+
+
+cdef inline void attend(Request request) noexcept:
+    request.waiters += 1
+    request.executor.waiters += 1
+    request.executor.health.users += 1
+
+
+cdef inline int stop_attending(Request request) except -1:
+    request.waiters -= 1
+    request.executor.waiters -= 1
+    return request.executor.health.leave()

@@ -1,0 +1,42 @@
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+from anycomm._core.call_log import Call, CallLog
+from anycomm._core.checker import Checker
+from anycomm._core.drivers import Driver
+from anycomm._core.health import Health
+from anycomm._core.staging import Staging
+from anycomm._core.view import View
+from anycomm._core.work import Work
+from anycomm._device import Device
+
+class Request(Work[Any]):
+    blocking: bool
+    awaited: bool
+    exposed: bool
+    def wait(self, timeout: float | None = None) -> Any: ...
+    def done(self) -> bool: ...
+    def calls(self) -> list[Call]: ...
+    def expired(self) -> float: ...
+
+@final
+class Executor:
+    log: CallLog
+    checker: Checker
+    message_driver: Driver
+    collective_driver: Driver
+    last_path: str
+    def __init__(self, health: Health, log: CallLog) -> None: ...
+    def connect(
+        self,
+        messages: Driver,
+        collectives: Driver,
+        checker: Checker,
+        device: Device,
+        device_staging: Callable[[Driver, Sequence[View], bool], Staging],
+    ) -> None: ...
+    def unfinished(self) -> list[Request]: ...
+    def drop_requests(self) -> list[Request]: ...
+    def drain(self, timeout: float | None = None) -> None: ...
+
+def wait_any(works: Sequence[Work[Any]]) -> None: ...

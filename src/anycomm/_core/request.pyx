@@ -1,0 +1,572 @@
+"""Requests, their queues, and the executor that advances and waits for them.
+
+Every call is a request: a blocking call is `submit`, then `wait`. Only the heads of the queues are
+advanced, by a thread that waits or by the progress thread, under the communicator's lock.
+"""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from posix.unistd cimport usleep
+from wait cimport (
+    POLL_DONE, POLL_IDLE, POLL_MOVED, YIELD_SECONDS, clock_now, cpu_relax, may_spin, yield_core,
+)
+
+from anycomm._core.arguments cimport seconds_of
+from anycomm._core.call_log cimport Call, CallLog
+from anycomm._core.checker cimport Checker
+from anycomm._core.drivers cimport Driver
+from anycomm._core.health cimport OPEN, Health
+from anycomm._core.progress cimport Advanceable, advance_others, others_active, watch
+from anycomm._core.staging cimport Staging
+from anycomm._core.steps cimport CANNOT_SLEEP, FINISHED, can_sleep_on, poll, sleep_on
+from anycomm._core.view cimport View
+
+from anycomm._core.work import Work
+from anycomm._device import CPU as _CPU
+from anycomm._errors import CommError
+
+cdef object CPU = _CPU
+cdef double SLICE_SECONDS = 0.05  # between two looks at faults and deadlines
+cdef double SPIN_SECONDS = 5e-6
+cdef double CONTENDED_SECONDS = 10
+cdef enum:
+    IDLE_QUEUES = 8  # so many may stay listed while empty
+
+
+cdef class Request:
+    """A call in flight. It goes on, and keeps its arrays alive, even if this handle is dropped."""
+
+    def wait(self, timeout=None):
+        """Give what the blocking call would. May be repeated.
+
+        On a stream-ordered backend it only orders the current stream after the work.
+        """
+        if timeout is not None:
+            self.limit, self.since = seconds_of(timeout), clock_now()
+        if self.phase == DONE:
+            return self.result
+        if self.executor.health.state != OPEN:
+            self.executor.look(self, 0)
+        if self.phase == ENQUEUED:
+            self.staging.order()
+        else:
+            self.executor.wait(self, DONE)
+        return self.result
+
+    def done(self):
+        """Whether the work is complete, without blocking. Raises if it has failed."""
+        if self.phase != DONE:
+            self.since = self.since or clock_now()
+            self.executor.advance(self, True)
+        if self.phase != DONE:
+            self.executor.look(self, clock_now())
+        return self.phase == DONE
+
+    cdef int set_timeout(self, object timeout) except -1:
+        # Without a timeout of its own a request's time runs from its first wait, since a receive
+        # may be posted long before it is needed.
+        if timeout is not None:
+            self.limit, self.since = seconds_of(timeout), clock_now()
+        return 0
+
+    cdef int step(self) except -1:
+        """Go through the phases as far as it can without waiting; true if it moved."""
+        cdef int state, moved = False
+        if not is_mine(self):
+            return False
+        self.executor.health.inside = self
+        while self.phase != DONE:
+            if self.handle is not None:
+                state = poll(self.handle)
+                if state != POLL_DONE:
+                    moved |= state == POLL_MOVED
+                    break
+                self.handle, moved = None, True
+            if self.phase == QUEUED:
+                self.phase = LOADING
+                if self.staging is not None:
+                    self.handle = self.staging.load()
+            elif self.phase == LOADING:
+                self.phase = CHECKING
+                self.announce()
+            elif self.phase <= RUNNING:
+                state = self.run()
+                if state == POLL_IDLE:
+                    break
+                moved = True
+                if state == POLL_DONE:
+                    self.phase = DELIVERING
+                    if self.staging is not None:
+                        self.handle = self.staging.deliver()
+            elif (
+                self.phase == DELIVERING and self.staging is not None
+                and (completion := self.staging.completion()) is not None
+            ):
+                # The program may now wait on the device, where only this deadline can reach it.
+                self.phase, self.handle, self.owner = ENQUEUED, completion, NULL
+                self.since = self.since or clock_now()
+                break
+            else:
+                self.phase = DONE
+                self.drop_buffers()
+        if self.queue is None and DELIVERING <= self.phase < DONE:
+            follow_stream(self)
+        return moved
+
+    # What each kind of request defines
+
+    cdef int enqueue(self) except -1:
+        """Take the call's number, and a place in its queue."""
+        return 0
+
+    cdef bint is_queued(self) noexcept:
+        return self.queue is not None
+
+    cdef int advance(self) except -1:
+        """Advance it, and whatever is ahead of it; true if anything moved."""
+        cdef RequestQueue queue = self.queue
+        if queue is None:
+            return self.step()
+        cdef int moved = queue.advance()
+        if self.phase >= DELIVERING and self.queue is queue and queue.first is not self:
+            moved |= self.step()  # a device may finish its work out of turn
+        return moved
+
+    cdef int announce(self) except -1:
+        return 0
+
+    cdef int run(self) except -1:
+        """The checking and running phases, as a poll. It may leave a handle to wait for."""
+        return POLL_DONE
+
+    cdef void drop_buffers(self) noexcept:
+        self.staging = None
+
+    cdef bint sleep(self, double seconds, double idle) except -1:
+        """Sleep until it may be able to move; false if there is nothing to sleep on."""
+        if not is_mine(self):
+            return False
+        if self.phase == QUEUED and self.queue is not None and self.queue.first is not self:
+            head = self.queue.first
+            return head.sleep(seconds, idle)
+        if self.phase == CHECKING:
+            return self.executor.checker.sleep(self.call, seconds, idle)
+        cdef int slept = self.executor.sleep_on(self, self.handle, seconds)
+        if slept == FINISHED:
+            self.handle = None
+        return slept != CANNOT_SLEEP
+
+    cpdef list calls(self):
+        """Its calls that have not finished."""
+        return [] if self.call is None else [self.call]
+
+    cdef double overdue(self, double now) noexcept:
+        """Its time limit, if that has passed; else 0."""
+        cdef double limit = self.limit or self.executor.health.timeout
+        if self.waiters and not self.since:
+            self.since = now
+        return limit if self.since and now - self.since >= limit else 0
+
+    # For the runtime
+
+    def expired(self):
+        return self.overdue(clock_now())
+
+    @property
+    def awaited(self):
+        """Whether the program is, or on a stream may be, waiting for it."""
+        return self.waiters > 0 or self.phase == ENQUEUED
+
+    @property
+    def exposed(self):
+        """Whether a library, a peer or a device may be using its buffers."""
+        return self.phase >= RUNNING or self.staging is not None
+
+
+Work.register(Request)
+
+
+cdef int follow_stream(Request request) except -1:
+    """Queue a request that has only its device left to wait for, behind others on its stream."""
+    cdef Executor executor = request.executor
+    cdef RequestQueue queue = executor.stream_queues.get(request.staging.memory.stream)
+    if queue is None:
+        queue = RequestQueue.__new__(RequestQueue)
+        queue.stream = request.staging.memory.stream
+        executor.stream_queues[queue.stream] = queue
+    queue.push(request)
+    return watch(executor)
+
+
+cdef class Queue:
+    """Work that finishes in order. `Executor.active` counts the queues that are not empty."""
+
+    cdef bint is_empty(self) noexcept:
+        return True
+
+    cdef int advance(self) except -1:
+        """True if anything moved."""
+        return False
+
+    cdef list requests(self):
+        return []
+
+    cdef void clear(self) noexcept:
+        pass
+
+
+@cython.final
+cdef class RequestQueue(Queue):
+    """A communicator's collectives, or the requests that wait for one stream."""
+
+    cdef bint is_empty(self) noexcept:
+        return self.first is None
+
+    cdef int push(self, Request request) except -1:
+        request.queue = self
+        if self.first is None:
+            self.first = self.last = request
+            return request.executor.activate(self)
+        self.last.next = request
+        self.last = request
+        return 0
+
+    cdef int advance(self) except -1:
+        cdef Request head
+        cdef int moved = False
+        while self.first is not None:
+            head = self.first
+            moved |= head.step()
+            if head.phase < (ENQUEUED if self.stream is None else DONE):
+                break
+            self.first, head.next, head.queue = head.next, None, None
+            moved = True
+            if self.first is None:
+                self.last = None
+                head.executor.active -= 1
+                if self.stream is not None:
+                    del head.executor.stream_queues[self.stream]
+            if head.phase != DONE:
+                follow_stream(head)
+            if head.waiters and head.owner == this_thread():
+                break  # if this thread waits for the next one too, the backend may block in it
+        return moved
+
+    cdef list requests(self):
+        cdef list found = []
+        cdef Request request = self.first
+        while request is not None:
+            found.append(request)
+            request = request.next
+        return found
+
+    cdef void clear(self) noexcept:
+        cdef Request head
+        self.last = None
+        while self.first is not None:
+            head = self.first
+            self.first, head.next, head.queue = head.next, None, None
+
+
+@cython.final
+cdef class Executor(Advanceable):
+    """One communicator's queues. Any thread may submit to them and wait."""
+
+    def __init__(self, Health health not None, CallLog log not None):
+        self.health, self.log, self.rank, self.size = health, log, log.rank, log.size
+        self.checker, self.device = Checker(), CPU
+        self.collectives = RequestQueue.__new__(RequestQueue)
+        self.message_queues, self.stream_queues = [None] * (2 * self.size), {}
+        self.queues, self.unqueued = [], []
+
+    def connect(
+        self, Driver messages not None, Driver collectives not None, Checker checker not None,
+        device, device_staging,
+    ):
+        """`device_staging(driver, views, native)` gives the Staging of a call that needs a device."""
+        self.message_driver, self.collective_driver, self.checker = messages, collectives, checker
+        self.device, self.device_staging = CPU if device == CPU else device, device_staging
+
+    # Starting a request
+
+    cdef int check_open(self) except -1:
+        if self.health.state != OPEN:
+            self.health.raised = True
+            raise self.health.error()
+        return 0
+
+    cdef Staging staging_for(self, Driver driver, list views, bint native):
+        """`native` is false if anycomm itself will compute on the buffers."""
+        cdef View view
+        cdef bint on_host = driver.addresses_host
+        for view in views:
+            on_host &= view.device is CPU and not view.stands_in
+        return Staging.__new__(Staging) if on_host else self.device_staging(driver, views, native)
+
+    cdef object run(self, Request request, bint async_op):
+        """Give the request's result or, with `async_op`, the request."""
+        cdef bint staged = request.staging is not None and request.staging.crosses_devices
+        self.path = STAGED_PATH if staged else request.path
+        # Work for a stream is enqueued by the calling thread, so that it lands in program order.
+        request.blocking = not async_op or self.collective_driver.stream_ordered
+        self.submit(request)
+        if request.blocking:
+            self.wait(request, ENQUEUED)
+            request.blocking = False
+        return request if async_op else request.result
+
+    cdef int submit(self, Request request) except -1:
+        try:
+            if request.blocking:
+                request.owner = this_thread()
+            request.enqueue()
+            if not request.blocking:
+                self.advance(request, False)
+                if self.active:
+                    watch(self)
+        except BaseException as error:
+            raise self.fail(error, request, False)
+        return 0
+
+    cdef int number(self, Call call) except -1:
+        self.log.number(call)
+        if call.peer != self.rank:
+            self.checker.record(call)
+        return 0
+
+    cdef int activate(self, Queue queue) except -1:
+        """The queue has just stopped being empty."""
+        self.active += 1
+        if not queue.listed:
+            self.queues.append(queue)
+            queue.listed = True
+        return 0
+
+    # Advancing
+
+    cdef int advance(self, Request focus, bint everything) except -1:
+        """Advance `focus`, and with `everything` the other queues too; true if anything moved.
+
+        It does nothing while another thread is doing the same.
+        """
+        cdef int moved = False
+        if not self.health.try_lock(this_thread()):
+            if self.sleeping and focus is not None:
+                self.contended_until = clock_now() + CONTENDED_SECONDS
+            return False
+        try:
+            if focus is not None:
+                moved = focus.advance()
+            if everything and (focus is None or focus.phase != DONE):
+                moved |= self.advance_queues()
+        except BaseException as error:
+            raise self.fail_locked(error)
+        self.health.inside = None
+        self.health.unlock()
+        return moved
+
+    cdef int advance_queues(self) except -1:
+        cdef Queue queue
+        cdef int moved = False
+        if self.health.reserver != NULL:  # this thread is in the middle of a backend's method
+            return False
+        if len(self.queues) > self.active + IDLE_QUEUES:
+            queues, self.queues = self.queues, []
+            for queue in queues:
+                queue.listed = not queue.is_empty()
+                if queue.listed:
+                    self.queues.append(queue)
+        for queue in self.queues:
+            if not queue.is_empty():
+                moved |= queue.advance()
+        return moved
+
+    cdef int advance_unattended(self, bint check) except -1:
+        cdef Request request
+        cdef bint raised = self.health.raised
+        cdef double now
+        try:
+            moved = self.advance(None, True)
+            if check:
+                now = clock_now()
+                for request in self.unfinished():
+                    if not request.waiters and request.phase != DONE:
+                        self.look(request, now)
+            return moved
+        except CommError:
+            self.health.raised = raised  # it is for the communicator's next call to raise
+            return False
+
+    # Waiting
+
+    cdef int wait(self, Request request, Phase until, tuple others=()) except -1:
+        """Return once the request has reached a phase, or one of `others` is done."""
+        attend(request)
+        if request.owner == NULL and request.phase < ENQUEUED and not others:
+            request.owner = this_thread()
+        try:
+            self.advance(request, False)
+            if request.phase < until:
+                self.keep_waiting(request, until, others)
+        except BaseException as error:
+            raise self.fail(error, request, False)
+        finally:
+            stop_attending(request)
+        if self.active and not self.watched:
+            watch(self)
+        return 0
+
+    cdef int keep_waiting(self, Request request, Phase until, tuple others) except -1:
+        cdef Request other
+        cdef double now = clock_now(), moved_at = now, looked_at = now
+        cdef bint crowded, alone, moved = False
+        request.since = request.since or now
+        if self.health.halted:
+            self.look(request, now)
+        while True:
+            crowded = self.active > request.is_queued()
+            if not moved:
+                alone = not (crowded or others or others_active(self))
+                self.back_off(request, alone, now, now - moved_at)
+            moved = self.advance(request, crowded)
+            if request.phase >= until:
+                return 0
+            for other in others:
+                moved |= other.executor.advance(other, True)
+                if other.phase == DONE:
+                    return 0
+            moved |= advance_others(self)
+            PyErr_CheckSignals()
+            now = clock_now()
+            if moved:
+                moved_at = now
+            # A call that can finish does, even after a fault: a peer may fail right after it.
+            if now - looked_at >= SLICE_SECONDS or self.health.halted:
+                looked_at = now
+                self.look(request, now)
+                for other in others:
+                    other.executor.look(other, now)
+            if self.health.holder == this_thread():
+                raise RuntimeError(
+                    "a signal handler or a finaliser used a communicator in the middle of its call"
+                )
+
+    cdef int back_off(self, Request request, bint alone, double now, double idle) except -1:
+        """Pause between two polls, for longer as nothing moves. `alone`: nothing else needs them."""
+        cdef double nap = min(idle / 16 + 1e-5, 2e-3)
+        # MPI moves data only while it is polled, so poll longer for a larger message before sleeping.
+        cdef bint eager = idle < YIELD_SECONDS + 1e-9 * request.nbytes
+        cdef bint polled = self.message_driver is None or self.message_driver.polled
+        if (alone or not (eager and polled)) and request.sleep(SLICE_SECONDS if alone else nap, idle):
+            return 0
+        if idle < SPIN_SECONDS and polled and may_spin() and self.health.holder == NULL:
+            cpu_relax()
+            return 0
+        with nogil:
+            if eager:
+                yield_core(now)
+            else:
+                usleep(<unsigned>(1e6 * nap))
+        return 0
+
+    cdef int sleep_on(self, Request request, object handle, double seconds) except -1:
+        """Sleep in a handle's own `wait`, which is a call on the backend and so needs the lock."""
+        cdef int slept = CANNOT_SLEEP
+        if handle is None or (self.contended_until and clock_now() < self.contended_until):
+            return CANNOT_SLEEP
+        if not self.health.try_lock(this_thread()):
+            return CANNOT_SLEEP
+        self.health.inside, self.sleeping = request, True
+        try:
+            if can_sleep_on(handle):
+                slept = sleep_on(handle, seconds)
+        except BaseException as error:
+            raise self.fail_locked(error)
+        self.health.inside, self.sleeping = None, False
+        self.health.unlock()
+        return slept
+
+    cdef int look(self, Request request, double now) except -1:
+        """Raise if the request can never finish: at a fault, a peer's exit, or its deadline."""
+        cdef double overdue = request.overdue(now) if now else 0
+        if self.health.state != OPEN or self.health.peers_left or overdue:
+            error = self.health.check(request.calls(), overdue)
+            if error is not None and request.phase != DONE:
+                self.health.raised = True
+                raise error
+        return 0
+
+    # Failing
+
+    cdef object fail(self, object error, Request request, bint in_backend):
+        """Break the communicator, because a request was cut short. Gives what to raise."""
+        self.health.halt()
+        self.health.explaining += 1
+        try:
+            calls = [] if request is None else request.calls()
+            error = self.health.explain(error, calls[0] if calls else None, in_backend)
+            self.health.raised |= isinstance(error, CommError)
+            return error
+        finally:
+            self.health.explaining -= 1
+
+    cdef object fail_locked(self, object error):
+        cdef Request request = self.health.inside
+        self.health.halt()
+        self.health.inside, self.sleeping, self.health.holder = None, False, NULL
+        try:
+            return self.fail(error, request, True)
+        finally:
+            self.health.leave()
+
+    # For the runtime
+
+    def unfinished(self):
+        """The requests in flight, the oldest of each queue first."""
+        cdef Queue queue
+        cdef Request request
+        found = self.unqueued.copy()
+        for queue in self.queues:
+            found += [request for request in queue.requests() if request.phase != DONE]
+        return list(dict.fromkeys(found))
+
+    def drop_requests(self):
+        """Empty the queues of a communicator that is halted and unused. Gives what they held."""
+        cdef Queue queue
+        dropped = self.unfinished()
+        for queue in self.queues:
+            queue.clear()
+        self.active = 0
+        return dropped
+
+    def drain(self, timeout=None):
+        """Wait on the host for every queued request, all within one `timeout` if it is given."""
+        cdef Request request
+        cdef double start = clock_now()
+        self.check_open()
+        for request in self.unfinished():
+            if request not in self.unqueued and request.phase != DONE:
+                if timeout is not None:
+                    request.limit, request.since = timeout, start
+                self.wait(request, DONE)
+
+    @property
+    def last_path(self):
+        """How the latest call ran."""
+        return ("native", "generic", "staged")[self.path]
+
+
+def wait_any(works):
+    """Return once one of the works is complete; raise if one fails or its time runs out."""
+    cdef Request request, first = works[0]
+    cdef tuple others = tuple(works[1:])
+    for request in works:
+        if request.phase == DONE:
+            return
+    for request in others:
+        attend(request)
+    try:
+        first.executor.wait(first, DONE, others)
+    finally:
+        for request in others:
+            stop_attending(request)

@@ -1,0 +1,82 @@
+"""Gives a backend contiguous buffers for host arrays. `_arrays` extends both classes to devices."""
+
+from anycomm._core.buffer cimport UINT8, Buffer, allocate, copy
+from anycomm._core.view cimport View, pack, unpack
+
+from anycomm._device import CPU
+
+
+cdef class Memory:
+    """The memory in which a call works: here the host's."""
+
+    def __init__(self, device=CPU, stream=0):
+        self.device, self.stream = device, stream
+
+    cpdef Buffer allocate(self, Py_ssize_t nbytes):
+        return allocate(nbytes)
+
+    cpdef copy(self, Buffer dst, Buffer src):
+        copy(dst, src)
+
+    cpdef Buffer upload(self, Buffer data):
+        """A host buffer's contents, in this memory."""
+        return data
+
+    def download(self, data):
+        """Steps that give a buffer's contents on the host."""
+        yield None
+        return data
+
+    def settle(self):
+        """Steps that wait on the host for the work that has been enqueued."""
+        return iter(())
+
+    def reduce(self, dst, src, reduction):
+        """Enqueue `dst = reduction(dst, src)` on the device; false if NumPy must do it."""
+        return False
+
+
+HOST_MEMORY = Memory()
+
+
+cdef class Staging:
+    """One call's copies of its arrays.
+
+    `source` and `target` only set memory aside. The copying is left to `load`, when it is the
+    call's turn, so that it sees what earlier calls wrote, as it would in a contiguous array.
+    """
+
+    def __cinit__(self):
+        self.memory, self.loads, self.stores = HOST_MEMORY, [], []
+
+    cpdef Buffer source(self, View view):
+        """Where the backend reads the array."""
+        if view.contiguous:
+            return view.flat(UINT8)
+        cdef Buffer data = allocate(view.nbytes)
+        self.loads.append((view, data))
+        return data
+
+    cpdef Buffer target(self, View view, bint keep):
+        """Where the backend writes the array. With `keep` it starts with the array's values."""
+        if view.contiguous:
+            return view.flat(UINT8)
+        cdef Buffer data = Staging.source(self, view) if keep else allocate(view.nbytes)
+        self.stores.append((view, data))
+        return data
+
+    cpdef object load(self):
+        """Fill the sources. Like `deliver`, it gives a handle if there is more to wait for."""
+        while self.loads:
+            view, data = self.loads.pop()
+            pack(data, view)
+
+    cpdef object deliver(self):
+        """Carry the targets' contents to the caller's arrays."""
+        while self.stores:
+            view, data = self.stores.pop()
+            unpack(view, data)
+
+    cpdef object completion(self):
+        """A handle that is done once the device has run the call, if it was only enqueued."""
+        return None

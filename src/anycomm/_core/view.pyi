@@ -1,0 +1,44 @@
+from collections.abc import Callable
+from typing import Any, final
+
+from anycomm._core.buffer import Buffer
+from anycomm._device import Device
+from anycomm.plugin._arrays import ArrayAdapter
+
+@final
+class ArrayKind:
+    name: str
+    adapter: ArrayAdapter
+    memory: str | None
+    def __init__(
+        self,
+        array_type: type,
+        name: str,
+        adapter: ArrayAdapter,
+        memory: str | None,
+        export: Callable[[Any], Any] | None,
+        written: Callable[[Any], None] | None,
+    ) -> None: ...
+
+@final
+class View:
+    array: Any
+    given: Any
+    stands_in: bool
+    kind: ArrayKind
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+    device: Device
+    buffer: Buffer
+    contiguous: bool
+    readonly: bool
+
+def classify_with(function: Callable[[type], ArrayKind]) -> None: ...
+def kind_of(array: object) -> ArrayKind: ...
+def view_of(array: object) -> View: ...
+def new_array(
+    adapter: ArrayAdapter, shape: tuple[int, ...], dtype: str, device: Device
+) -> View: ...
+def pack(flat: Buffer, view: View) -> int: ...
+def unpack(view: View, flat: Buffer) -> int: ...

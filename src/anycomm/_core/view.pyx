@@ -1,0 +1,316 @@
+"""Reads where an array's memory is, whatever its framework, and makes new arrays."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t, uintptr_t
+from posix.mman cimport MADV_HUGEPAGE, madvise
+
+from anycomm._core.buffer cimport (
+    BFLOAT16, DL_CODE, DTYPE_COUNT, ITEMSIZE, RELEASE_GIL_BYTES, UINT8, Buffer, code_of, host_buffer,
+    unsupported,
+)
+from anycomm._core.dlpack cimport DL_CPU, DL_READ_ONLY, DLExchange, DLManaged, DLTensor, DLVersioned
+
+import numpy as np
+
+from anycomm._device import CPU as _CPU, Device
+from anycomm._dtypes import DTYPES as _DTYPES, numpy_dtype
+
+cnp.import_array()
+
+cdef extern from "strided.h" nogil:
+    void copy_strided(char *, char *, int, int64_t *, int64_t *, int64_t, bint)
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_Empty(int, cnp.npy_intp *, void *, int)
+
+cdef enum:
+    NUMPY_TYPES = 24  # built in; bfloat16 gets a later number
+    HUGE_PAGE = 2 << 20
+
+cdef object CPU = _CPU
+cdef tuple DTYPES = _DTYPES
+cdef int[NUMPY_TYPES] NUMPY_CODE
+for _number in range(NUMPY_TYPES):
+    NUMPY_CODE[_number] = -1
+for _letter in "?bBhHiIlLqQefdFD":
+    NUMPY_CODE[np.dtype(_letter).num] = code_of(np.dtype(_letter).name)
+
+# Caches. Any thread may fill them, under the GIL.
+cdef dict kinds = {}
+cdef dict devices = {}
+cdef list numpy_dtypes = [None] * DTYPE_COUNT
+cdef object classify = None
+cdef ArrayKind NDARRAY = None
+
+
+@cython.final
+cdef class ArrayKind:
+    """How to read one array type. `export` and `written` are None where they would do nothing."""
+
+    def __init__(self, array_type, name, adapter, memory, export, written):
+        self.name, self.adapter, self.memory = name, adapter, memory
+        self.export, self.written = export, written
+        capsule = getattr(array_type, "__dlpack_c_exchange_api__", None)
+        cdef DLExchange *exchange
+        if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
+            exchange = <DLExchange *>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
+            if exchange.major == 1 and exchange.describe != NULL:
+                self.exchange = exchange
+
+
+def classify_with(function):
+    """Set the function that gives the ArrayKind of a type."""
+    global classify, NDARRAY
+    classify, NDARRAY = function, function(np.ndarray)
+
+
+cpdef ArrayKind kind_of(object array):
+    if cnp.PyArray_CheckExact(array):
+        return NDARRAY
+    kind = kinds.get(type(array))
+    if kind is None:
+        kind = kinds[type(array)] = classify(type(array))
+    return <ArrayKind>kind
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class View:
+    """An array's layout, as it was when it was read.
+
+    `given` is the caller's array, and so is `array`, unless the adapter won't export it. Then
+    `array` is a new, contiguous one that `stands_in` for it.
+    """
+
+    def __dealloc__(self):
+        if self.dims != self.inline_layout:
+            PyMem_Free(self.dims)
+
+    cdef int set_ndim(self, int ndim) except -1:
+        if ndim > MOST_DIMS:
+            raise TypeError(f"an array has at most {MOST_DIMS} dimensions; this one has {ndim}")
+        self.dims = self.inline_layout
+        if ndim > INLINE_DIMS:
+            self.dims = <int64_t *>PyMem_Malloc(2 * ndim * sizeof(int64_t))
+            if self.dims == NULL:
+                raise MemoryError
+        self.ndim, self.strides = ndim, self.dims + ndim
+        return 0
+
+    @property
+    def shape(self):
+        return tuple([self.dims[axis] for axis in range(self.ndim)])
+
+    @property
+    def dtype(self):
+        return DTYPES[self.code]
+
+    @property
+    def buffer(self):
+        """The array's bytes, if it is contiguous."""
+        return self.flat(UINT8)
+
+    cdef Buffer flat(self, int code):
+        cdef Buffer data = host_buffer(self.data, self.nbytes, code, self.owner)
+        if self.device is not CPU:
+            data.device = self.device
+        return data
+
+    cdef int mark_written(self) except -1:
+        if self.kind.written is not None:
+            self.kind.written(self.given)
+        return 0
+
+
+cdef View read(object array):
+    """The array's View. A stand-in has yet to be filled."""
+    cdef ArrayKind kind = kind_of(array), exporter = kind
+    exported = array
+    if kind.export is not None:
+        exported = kind.export(array)
+        if exported is None:
+            return stand_in(array, kind)
+        if type(exported) is not type(array):
+            exporter = kind_of(exported)
+    cdef View view = View.__new__(View)
+    cdef DLTensor tensor
+    view.array = view.given = array
+    view.kind, view.owner, view.device = kind, exported, CPU
+    if cnp.PyArray_Check(exported):
+        read_ndarray(view, <cnp.ndarray>exported)
+    elif exporter.exchange != NULL:
+        (<DLExchange *>exporter.exchange).describe(<void *>exported, &tensor)
+        read_tensor(view, &tensor)
+    elif hasattr(exported, "__dlpack__"):
+        read_capsule(view, exported)
+    else:
+        read_buffer(view, exported)
+    return view
+
+
+cpdef View view_of(object array):
+    """The array's View or, if its adapter won't export it, a copy's."""
+    cdef View view = read(array)
+    if view.stands_in:
+        view.kind.adapter.assign(view.array, array)
+    return view
+
+
+cdef View stand_in(object array, ArrayKind kind):
+    device_type, index = array.__dlpack_device__()
+    device = CPU if on_host(device_type) else device_of(kind, index, array)
+    dtype = str(array.dtype).rpartition(".")[2].lower()
+    cdef View view = new_array(kind.adapter, tuple(array.shape), dtype, device)
+    view.given, view.stands_in = array, True
+    return view
+
+
+cdef inline bint on_host(int device_type) noexcept:
+    return device_type in (DL_CPU, 3, 11)  # 3 and 11 are pinned host memory
+
+
+cdef object device_of(ArrayKind kind, int index, object array):
+    if kind.memory is None:
+        raise TypeError(
+            f"no plugin handles device arrays of type {type(array).__name__}; "
+            "convert it with from_dlpack in torch, Paddle or CuPy"
+        )
+    key = kind.memory, index
+    if key not in devices:
+        devices[key] = Device(f"{kind.memory}:{index}")
+    return devices[key]
+
+
+cdef inline int read_ndarray(View view, cnp.ndarray array) except -1:
+    cdef int number = cnp.PyArray_TYPE(array), axis
+    if number < NUMPY_TYPES:
+        view.code = NUMPY_CODE[number]
+    else:
+        view.code = BFLOAT16 if array.dtype.type.__name__ == "bfloat16" else -1
+    if view.code < 0 or not cnp.PyArray_ISNOTSWAPPED(array):
+        raise unsupported(array.dtype)
+    view.data = <char *>cnp.PyArray_DATA(array)
+    view.set_ndim(cnp.PyArray_NDIM(array))
+    view.nbytes = ITEMSIZE[view.code]
+    for axis in range(view.ndim):
+        view.dims[axis] = cnp.PyArray_DIM(array, axis)
+        view.strides[axis] = cnp.PyArray_STRIDE(array, axis)
+        view.nbytes *= view.dims[axis]
+    view.contiguous = cnp.PyArray_ISCARRAY_RO(array) or not view.nbytes  # and aligned
+    view.readonly = not cnp.PyArray_ISWRITEABLE(array)
+    return 0
+
+
+cdef int read_buffer(View view, object array) except -1:
+    try:
+        memory = memoryview(array)
+    except TypeError:
+        raise TypeError(
+            f"expected an array, got {type(array).__name__}; "
+            "wrap it with numpy.asarray, or use the object calls"
+        ) from None
+    view.owner = np.asarray(array if isinstance(array, np.generic) else memory)
+    read_ndarray(view, view.owner)
+    view.readonly |= memory.readonly
+    return 0
+
+
+cdef int read_capsule(View view, object array) except -1:
+    cdef DLVersioned *versioned
+    options = {} if on_host(array.__dlpack_device__()[0]) else {"stream": -1}
+    try:
+        capsule = array.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:
+        capsule = array.__dlpack__(**options)
+    # The capsule is never marked as consumed, so its own destructor releases the tensor.
+    view.owner = capsule, array
+    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        versioned = <DLVersioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        view.readonly = versioned.flags & DL_READ_ONLY
+        return read_tensor(view, &versioned.tensor)
+    return read_tensor(view, &(<DLManaged *>PyCapsule_GetPointer(capsule, "dltensor")).tensor)
+
+
+cdef int read_tensor(View view, DLTensor *tensor) except -1:
+    cdef int code, axis
+    for code in range(DTYPE_COUNT):
+        if DL_CODE[code] == tensor.code and 8 * ITEMSIZE[code] == tensor.bits and tensor.lanes == 1:
+            break
+    else:
+        raise unsupported(getattr(view.array, "dtype", f"{tensor.code}:{tensor.bits}"))
+    view.code, view.nbytes = code, ITEMSIZE[code]
+    view.data = <char *>(<uintptr_t>tensor.data + tensor.byte_offset)
+    view.set_ndim(tensor.ndim)
+    view.contiguous = <uintptr_t>view.data & (min(ITEMSIZE[code], 8) - 1) == 0
+    for axis in range(view.ndim - 1, -1, -1):
+        view.dims[axis], view.strides[axis] = tensor.shape[axis], view.nbytes
+        if tensor.strides != NULL and view.dims[axis] != 1:
+            view.strides[axis] = tensor.strides[axis] * ITEMSIZE[code]
+            view.contiguous &= view.strides[axis] == view.nbytes
+        view.nbytes *= view.dims[axis]
+    view.contiguous |= not view.nbytes
+    if view.data == NULL and view.nbytes:
+        raise TypeError(f"this {type(view.array).__name__} has no memory behind it")
+    if not on_host(tensor.device_type):
+        view.device = device_of(view.kind, tensor.device_id, view.array)
+    return 0
+
+
+cdef View empty(object adapter, int ndim, int64_t *dims, int code, object device):
+    """A new, contiguous array of the adapter's framework."""
+    if adapter is NDARRAY.adapter:
+        dtype = numpy_dtypes[code]
+        if dtype is None:
+            dtype = numpy_dtypes[code] = numpy_dtype(DTYPES[code])
+        Py_INCREF(dtype)  # which PyArray_Empty steals
+        return read(PyArray_Empty(ndim, <cnp.npy_intp *>dims, <void *>dtype, 0))
+    shape = tuple([dims[axis] for axis in range(ndim)])
+    cdef View view = read(adapter.empty(shape, DTYPES[code], device))
+    if view.stands_in or not view.contiguous or view.code != code:
+        raise TypeError(f"{type(adapter).__name__} did not make a contiguous {DTYPES[code]} array")
+    if view.device is CPU and view.nbytes >= 2 * HUGE_PAGE:
+        prefer_huge_pages(view)
+    return view
+
+
+def new_array(adapter, tuple shape not None, dtype, device):
+    """The View of a new, contiguous array."""
+    cdef int64_t[MOST_DIMS] dims
+    if len(shape) > MOST_DIMS:
+        raise TypeError(f"an array has at most {MOST_DIMS} dimensions; this one has {len(shape)}")
+    for axis in range(len(shape)):
+        dims[axis] = shape[axis]
+    return empty(adapter, len(shape), dims, code_of(dtype), device)
+
+
+cdef void prefer_huge_pages(View view) noexcept:
+    """As NumPy does: page faults on a large new array cost more than the copy that fills it."""
+    cdef uintptr_t mask = HUGE_PAGE - 1
+    cdef uintptr_t start = (<uintptr_t>view.data + mask) & ~mask
+    madvise(<void *>start, ((<uintptr_t>view.data + view.nbytes) & ~mask) - start, MADV_HUGEPAGE)
+
+
+cdef int copy_elements(Buffer flat, View view, bint packing) except -1:
+    if flat.nbytes != view.nbytes or flat.device is not CPU or view.device is not CPU:
+        raise ValueError(f"can't copy between {flat!r} and {view.nbytes} bytes on {view.device}")
+    cdef int itemsize = ITEMSIZE[view.code]
+    if view.nbytes >= RELEASE_GIL_BYTES:
+        with nogil:
+            copy_strided(flat.data, view.data, view.ndim, view.dims, view.strides, itemsize, packing)
+    elif view.nbytes:
+        copy_strided(flat.data, view.data, view.ndim, view.dims, view.strides, itemsize, packing)
+    return 0
+
+
+cpdef int pack(Buffer flat, View view) except -1:
+    """Copy a host array's elements, in row-major order, to host memory."""
+    return copy_elements(flat, view, True)
+
+
+cpdef int unpack(View view, Buffer flat) except -1:
+    return copy_elements(flat, view, False)

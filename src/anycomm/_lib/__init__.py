@@ -1,1 +1,0 @@
-"""The library: the Communicator and what it is made of."""

@@ -1,1 +1,0 @@
-"""The compiled hot path: array addresses, the call recorder and the common calls."""

@@ -1,0 +1,1 @@
+"""Objects and uneven arrays: calls whose receivers know no sizes in advance."""

@@ -1,0 +1,418 @@
+"""Moves packed objects, in up to three rounds: the slots, the rest of the bodies, the large arrays.
+
+So a small object takes one message, or one collective.
+"""
+
+cimport cython
+from wait cimport POLL_DONE, POLL_MOVED
+
+from anycomm._core.arguments cimport items_of, rank_of, source_of
+from anycomm._core.buffer cimport UINT8, Buffer, allocate, copy, part
+from anycomm._core.call_log cimport Call, bare_call, new_call
+from anycomm._core.collective cimport Collective
+from anycomm._core.drivers cimport Context, Driver, new_context
+from anycomm._core.message cimport MessageQueue, Messages, new_messages, queue_of, refuse_message
+from anycomm._core.operations cimport (
+    ALL_GATHER, ALL_GATHER_OBJECT, ALL_GATHER_V, ALL_TO_ALL, ALL_TO_ALL_V, BROADCAST,
+    BROADCAST_OBJECT, GATHER, GATHER_OBJECT, RECV_OBJECT, SCATTER, SCATTER_OBJECT, SEND_OBJECT,
+    Operation, includes,
+)
+from anycomm._core.request cimport (
+    DONE, ENQUEUED, GENERIC_PATH, Executor, Request, attend, stop_attending,
+)
+from anycomm._core.staging cimport HOST_MEMORY, Memory, Staging
+from anycomm._core.steps cimport poll, steps_of
+from anycomm._core.view cimport View
+from anycomm._objects.serialize cimport (
+    SLOT_BYTES, SLOT_ROOM, Incoming, Packed, Placement, pack_array, pack_object, read_slot,
+)
+
+from anycomm._core.checker import CallsDiffer
+from anycomm._core.procedure import Procedure
+
+cdef enum:
+    PADDED_BYTES = 256 << 10
+    POLL_BYTES = 4 << 20  # how large a wait takes an object to be, since it can't know
+
+# The fixed-shape collective that moves each operation's slots.
+cdef dict PATTERNS = {
+    ALL_GATHER_V: ALL_GATHER,
+    ALL_TO_ALL_V: ALL_TO_ALL,
+    ALL_GATHER_OBJECT: ALL_GATHER,
+    BROADCAST_OBJECT: BROADCAST,
+    GATHER_OBJECT: GATHER,
+    SCATTER_OBJECT: SCATTER,
+}
+
+
+@cython.final
+cdef class Delivery:
+    """One call's objects.
+
+    `outgoing` has this rank's, which is one for all `receivers` or one for each. `incoming` has
+    one from each of `senders`. Both are runs of ranks, given by their first and their number.
+    """
+
+    cdef Executor executor
+    cdef Driver driver
+    cdef Placement placement
+    cdef Staging staging
+    cdef Memory memory
+    cdef list outgoing, incoming, sources
+    cdef int first_receiver, receivers, first_sender, senders
+    cdef bint one_result
+    cdef object out, kept
+
+    cdef int stage(self) except -1:
+        cdef Packed packed
+        cdef View view
+        cdef list views = []
+        for packed in self.outgoing:
+            if packed.large:
+                views += packed.large
+        self.memory = HOST_MEMORY
+        if views or not self.driver.addresses_host:
+            self.staging = self.executor.staging_for(self.driver, views, False)
+            self.memory = self.staging.memory
+        if views:
+            self.sources = [
+                [self.staging.source(view) for view in packed.large or ()] for packed in self.outgoing
+            ]
+        return 0
+
+    cdef Buffer slots_to_send(self):
+        cdef Buffer slots = allocate(SLOT_BYTES * len(self.outgoing))
+        cdef Py_ssize_t index
+        for index in range(len(self.outgoing)):
+            (<Packed>self.outgoing[index]).write_slot(slots.data + SLOT_BYTES * index)
+        return self.memory.upload(slots)
+
+    cdef bint read_slots(self, Call call, Buffer slots) except -1:
+        """`slots` is on the host. True if more rounds may follow; if not, the objects are whole."""
+        cdef Incoming incoming
+        cdef Packed packed
+        cdef bint more = self.sources is not None
+        cdef Py_ssize_t index
+        self.incoming = []
+        for index in range(self.senders):
+            incoming = read_slot(slots.data + SLOT_BYTES * index)
+            if incoming is None:  # another call's data, which no check has caught yet
+                raise CallsDiffer(call)
+            self.incoming.append(incoming)
+            if incoming.header.body_bytes <= SLOT_ROOM:
+                incoming.make_arrays(self.placement)
+            more |= incoming.header.body_bytes > SLOT_ROOM or bool(incoming.large)
+        for packed in self.outgoing:
+            more |= packed.header.body_bytes > SLOT_ROOM
+        return more
+
+    cdef dict by_receiver(self, list buffers):
+        """`buffers` has a list for each outgoing object."""
+        cdef int step = len(buffers) > 1, index
+        return {
+            self.first_receiver + index: buffers[index * step]
+            for index in range(self.receivers if buffers else 0) if buffers[index * step]
+        }
+
+    def later_rounds(self, carry):
+        """Steps. `carry(sends, recvs, is_body)` gives a round's, from lists of buffers by peer."""
+        cdef Memory memory = self.memory
+        cdef Packed packed
+        cdef Incoming incoming
+        cdef Buffer rest
+        cdef View view
+        cdef list rests = [], unfinished = [], views = []
+        cdef dict recvs = {}
+        for packed in self.outgoing:
+            rest = packed.rest()
+            rests.append([] if rest is None else [memory.upload(rest)])
+        for index in range(self.senders):
+            incoming = self.incoming[index]
+            if (rest := incoming.rest()) is not None:
+                landing = rest if memory is HOST_MEMORY else memory.allocate(rest.nbytes)
+                recvs[self.first_sender + index] = [landing]
+                unfinished.append((incoming, landing))
+        sends = self.by_receiver(rests)
+        if sends or recvs:
+            yield from carry(sends, recvs, True)
+        for incoming, landing in unfinished:
+            if memory is not HOST_MEMORY:
+                landing = yield from memory.download(landing)
+                copy(incoming.rest(), landing)
+            incoming.make_arrays(self.placement)
+
+        for incoming in self.incoming:
+            if incoming.large:
+                views += incoming.large
+        if views and (self.staging is None or type(self.staging) is Staging):
+            self.staging = self.executor.staging_for(self.driver, views, False)
+        recvs = {}
+        for index in range(self.senders):
+            incoming = self.incoming[index]
+            if incoming.large:
+                targets = recvs[self.first_sender + index] = []
+                for view in incoming.large:
+                    targets.append(self.staging.target(view, False))
+        sends = self.by_receiver(self.sources or [])
+        if sends or recvs:
+            yield from carry(sends, recvs, False)
+
+    def open(self):
+        """The call's result. Unpickling runs last, so its errors are this rank's alone."""
+        cdef Incoming incoming
+        if not self.senders:
+            return self.kept
+        if self.one_result:
+            return (<Incoming>self.incoming[0]).open()
+        items = [incoming.open() for incoming in self.incoming]
+        if self.out is None:
+            return items
+        self.out[:] = items
+        return self.out
+
+
+@cython.final
+cdef class ObjectCollective(Collective):
+    """A fixed-shape collective of slots, followed by whatever rounds they call for."""
+
+    cdef Delivery delivery
+    cdef bint slots_moved
+
+    cdef int run(self) except -1:
+        cdef int state = Collective.run(self)
+        if state != POLL_DONE or self.slots_moved:
+            self.staging = self.delivery.staging
+            return state
+        self.slots_moved = True
+        cdef bint on_host = self.delivery.memory is HOST_MEMORY
+        if on_host and not self.delivery.read_slots(self.call, self.x if self.out is None else self.out):
+            return POLL_DONE
+        self.handle = steps_of(self.later_rounds(on_host))
+        return POLL_MOVED
+
+    def later_rounds(self, bint slots_read):
+        slots = None
+        if not slots_read:
+            if self.delivery.senders:
+                slots = yield from self.delivery.memory.download(self.x if self.out is None else self.out)
+            self.delivery.read_slots(self.call, slots)
+        yield from self.delivery.later_rounds(self.carry)
+
+    def carry(self, dict sends, dict recvs, bint is_body):
+        cdef Context context = new_context(self.delivery.driver, self.delivery.memory, self.block)
+        cdef int rank = context.rank, root = self.call.root
+        cdef Py_ssize_t longest = 0
+        cdef Buffer data
+        if context.memory is not HOST_MEMORY and not context.driver.stream_ordered:
+            yield from context.memory.settle()
+        if self.op is ALL_GATHER and is_body:
+            for (data,) in recvs.values():
+                longest = max(longest, data.nbytes)
+            if longest * context.size <= PADDED_BYTES:
+                yield from gather_padded(context, sends, recvs, longest)
+                return
+        if self.op is BROADCAST:
+            steps = steps_of(broadcast_each(context, (sends if rank == root else recvs)[root], root))
+        else:
+            steps = steps_of(context.pairwise(sends, recvs))
+        finished = poll(steps) == POLL_DONE  # so that the peers needn't wait for this copy
+        for source, target in zip(sends.get(rank, ()), recvs.get(rank, ())):
+            context.memory.copy(target, source)
+        if not finished:
+            yield steps
+
+    cdef void drop_buffers(self) noexcept:
+        Collective.drop_buffers(self)
+        self.delivery = None
+
+
+def broadcast_each(Context context, list buffers, int root):
+    for data in buffers:
+        if context.rank == root:
+            yield context.collective("broadcast", data, None, None, root)
+        else:
+            yield context.collective("broadcast", None, data, None, root)
+
+
+def gather_padded(Context context, dict sends, dict recvs, Py_ssize_t longest):
+    """Gathers short bodies in few rounds, as rows of one length."""
+    cdef Buffer rows = context.memory.allocate(longest * context.size), data
+    cdef Py_ssize_t own = longest * context.rank
+    for data in sends.get(context.rank, ()):
+        context.memory.copy(part(rows, own, data.nbytes, UINT8), data)
+    yield context.collective("all_gather", part(rows, own, longest, UINT8), rows)
+    for rank, (data,) in recvs.items():
+        context.memory.copy(data, part(rows, longest * rank, data.nbytes, UINT8))
+
+
+@cython.final
+cdef class ObjectCalls:
+    """One communicator's object and uneven calls."""
+
+    cdef Executor executor
+    cdef dict placements
+
+    def __init__(self, Executor executor not None):
+        self.executor, self.placements = executor, {}
+
+    cdef Placement placement(self, arrays):
+        if arrays is not None and not isinstance(arrays, str):
+            raise TypeError(f"arrays names a framework, such as 'numpy'; got {arrays!r}")
+        found = self.placements.get(arrays)
+        if found is None:
+            found = self.placements[arrays] = Placement(arrays, self.executor.device)
+        return found
+
+    cdef Delivery delivery(self, Driver driver):
+        cdef Delivery delivery = Delivery.__new__(Delivery)
+        delivery.executor, delivery.driver, delivery.outgoing = self.executor, driver, []
+        return delivery
+
+    def prepare(self, Operation op, given, root, arrays, out, timeout):
+        """The request of a collective. Its result is a Delivery, to open."""
+        cdef Executor executor = self.executor
+        cdef Operation pattern = PATTERNS[op]
+        cdef int rank = executor.rank, size = executor.size, code = -1
+        cdef int origin = rank_of(root, "root", size) if op.rooted else -1
+        cdef Delivery delivery = self.delivery(executor.collective_driver)
+        cdef ObjectCollective request = ObjectCollective.__new__(ObjectCollective)
+        request.executor, request.op, request.path = executor, pattern, GENERIC_PATH
+        request.set_timeout(timeout)
+        if out is not None and not isinstance(out, list):
+            raise TypeError(f"out is a list, such as []; got {type(out).__name__}")
+        if out and len(out) != size:
+            raise ValueError(f"out must be empty or have {size} items; it has {len(out)}")
+        delivery.out, delivery.placement = out, self.placement(arrays)
+
+        # Packing reads arrays, which the collectives in flight may have yet to write.
+        cdef Request earlier = executor.collectives.last
+        if earlier is not None:
+            if timeout is not None:
+                earlier.set_timeout(timeout)
+            executor.wait(earlier, ENQUEUED)
+        if op is ALL_GATHER_V or op is ALL_TO_ALL_V:
+            code = self.pack_arrays(delivery, op, given)
+        elif op is SCATTER_OBJECT and rank == origin:
+            delivery.outgoing = [pack_object(obj) for obj in items_of(given, "objs", size)]
+        elif includes(op.inputs, rank, origin):
+            delivery.outgoing.append(pack_object(given))
+
+        delivery.receivers = delivery.senders = size
+        if pattern is GATHER:
+            delivery.first_receiver, delivery.receivers = origin, 1
+        elif op.rooted:
+            delivery.first_sender, delivery.senders, delivery.one_result = origin, 1, True
+        if pattern is BROADCAST and rank == origin and arrays is None:
+            delivery.senders, delivery.kept = 0, given
+        elif not includes(op.results, rank, origin):
+            delivery.senders = 0
+        delivery.stage()
+
+        request.call = new_call(op, code, -1, NULL, -1, origin, -1)
+        request.delivery = request.result = delivery
+        request.staging, request.nbytes = delivery.staging, POLL_BYTES
+        if delivery.outgoing:
+            request.x = delivery.slots_to_send()
+        if includes(pattern.results, rank, origin):
+            request.out = delivery.memory.allocate(SLOT_BYTES * delivery.senders)
+        delivery.driver.route(
+            &request.route, pattern, UINT8, -1, SLOT_BYTES * (1 if pattern is BROADCAST else size)
+        )
+        return request
+
+    cdef int pack_arrays(self, Delivery delivery, Operation op, given) except -1:
+        """Gives the arrays' dtype. All arrive in the first one's framework, on its device."""
+        device = self.executor.device
+        cdef View view, first = None
+        parts = items_of(given, "parts", self.executor.size) if op is ALL_TO_ALL_V else (given,)
+        for index in range(len(parts)):
+            name = f"parts[{index}]" if op is ALL_TO_ALL_V else "x"
+            view = source_of(parts[index], name, device)
+            first = view if first is None else first
+            if view.code != first.code:
+                raise TypeError(f"{name} is {view.dtype}, but parts[0] {first.dtype}")
+            delivery.outgoing.append(pack_array(view))
+        key = first.kind, first.device
+        if key not in self.placements:
+            self.placements[key] = Placement(first.kind.name, first.device, True)
+        delivery.placement = self.placements[key]
+        return first.code
+
+    def message(self, bint sending, obj, peer, arrays, timeout):
+        """Send an object, or receive one. Each round is a request, and they share one deadline."""
+        cdef Executor executor = self.executor
+        cdef Delivery delivery
+        cdef Messages first
+        cdef MessageQueue queue
+        cdef Buffer slot
+        executor.check_open()
+        try:
+            name = "dst" if sending else "src"
+            other = rank_of(peer, name, executor.size)
+            if other == executor.rank:
+                raise ValueError(f"{name}={other} is this rank, so the call could never return")
+            delivery = self.delivery(executor.message_driver)
+            delivery.placement = self.placement(arrays)
+            delivery.first_receiver = delivery.first_sender = other
+            delivery.receivers, delivery.senders, delivery.one_result = sending, not sending, True
+            if sending:
+                delivery.outgoing.append(pack_object(obj))
+            delivery.stage()
+            slot = delivery.slots_to_send() if sending else delivery.memory.allocate(SLOT_BYTES)
+            first = round_of(delivery, (slot,), None)
+            first.set_timeout(timeout)
+            queue = first.first.queue
+            queue.check_unreserved()
+            queue.reserved = True
+        except BaseException as error:
+            raise refuse_message(executor, error)
+        attend(first)
+        try:
+            run_round(first, delivery)
+            if delivery.memory is not HOST_MEMORY and not sending:
+                slot = run_steps(first, delivery, delivery.memory.download(slot))
+            if delivery.read_slots(first.call, slot):
+                run_steps(first, delivery, delivery.later_rounds(carry_messages))
+        except BaseException as error:
+            raise executor.fail(error, first, True)
+        finally:
+            queue.reserved = False
+            stop_attending(first)
+        return delivery.open()
+
+
+cdef Messages round_of(Delivery delivery, buffers, Request first):
+    cdef Messages request = new_messages(delivery.executor)
+    cdef Operation op = SEND_OBJECT if delivery.receivers else RECV_OBJECT
+    for data in buffers:
+        request.add(bare_call(op, -1, delivery.first_sender), data)
+    request.staging, request.path = delivery.staging, GENERIC_PATH
+    if first is not None:
+        request.limit, request.since = first.limit, first.since
+    return request
+
+
+cdef int run_round(Messages request, Delivery delivery) except -1:
+    delivery.executor.run(request, False)
+    if delivery.senders and request.phase != DONE:  # the host is about to read what arrives
+        delivery.executor.wait(request, DONE)
+    return 0
+
+
+def carry_messages(dict sends, dict recvs, bint is_body):
+    """The one peer's buffers, for `run_steps`."""
+    return (sends or recvs).values()
+
+
+cdef object run_steps(Messages first, Delivery delivery, steps):
+    """Each step is a round's list of buffers, or a device's handle. Gives what the steps return."""
+    while True:
+        try:
+            step = next(steps)
+        except StopIteration as stop:
+            return stop.value
+        if type(step) is list:
+            run_round(round_of(delivery, step, first), delivery)
+        else:
+            with Procedure(delivery.executor, first.call, first.limit or None) as procedure:
+                procedure.wait_for(step)

@@ -1,0 +1,82 @@
+"""Chooses a backend that every rank can use."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from anycomm._control.faults import name_ranks
+from anycomm._errors import BackendUnavailableError
+from anycomm._runtime.group import Group
+from anycomm.plugin import Backend, BackendInfo, Launch
+from anycomm.plugin._registry import registry
+
+T = TypeVar("T")
+
+_DEFAULTS = {
+    "cpu": ("shm", "mpi", "torch-gloo", "paddle-gloo"),
+    "cuda": ("torch-nccl", "cupy-nccl", "paddle-nccl", "mpi"),
+}
+
+
+def choose(
+    group: Group, named: str | None, device: str | None, found: Launch | None
+) -> tuple[BackendInfo, type[Backend]]:
+    """The backend named, or the first default, that every rank can use."""
+    kind = device and device.partition(":")[0]
+    names = [named] if named else _DEFAULTS.get(kind or "cpu", ())
+    refusals: list[BackendUnavailableError] = []
+    for name in names:
+        try:
+            info = _on_all(group, partial(_usable, group, name, kind, found))
+            # Only now, since loading MPI waits for every rank.
+            return info, _on_all(group, partial(_load, info))
+        except BackendUnavailableError as error:
+            if named:
+                raise
+            refusals.append(error)
+    head = f"no default backend can be used for {kind or 'cpu'}; name one with `backend`"
+    culprits = {rank for error in refusals for rank in error.ranks}
+    raise BackendUnavailableError("\n  ".join([head, *map(str, refusals)]), culprits)
+
+
+def _on_all(group: Group, attempt: Callable[[], T]) -> T:
+    """Its result, unless it finds a backend unavailable on any rank."""
+    try:
+        result, problem = attempt(), ""
+    except BackendUnavailableError as error:
+        problem = str(error)
+    problems = group.gather(problem)
+    if unable := [rank for rank, text in enumerate(problems) if text]:
+        where = "" if len(unable) == group.size else f"on {name_ranks(unable)}, "
+        raise BackendUnavailableError(where + problems[unable[0]], unable)
+    return result
+
+
+def _usable(group: Group, name: str, kind: str | None, found: Launch | None) -> BackendInfo:
+    info = registry().backend(name)
+    launcher = found.launcher if found and found.size > 1 else None
+    if info.one_host and not group.on_one_host():
+        hosts = len(set(group.job.hosts))
+        problem = f"it needs one host, and these ranks are on {hosts}; use mpi or a Gloo backend"
+    elif info.needs_mpirun and launcher not in (None, "openmpi", "mpich", "slurm"):
+        problem = (
+            f"it needs an MPI launcher, but these ranks were started by {launcher!r}; "
+            f"use mpirun, or `anycomm run --backend {name}`"
+        )
+    elif kind and kind not in info.memory and "cpu" not in info.memory:
+        problem = f"it runs on {' or '.join(info.memory)}, not {kind}; leave `device` out"
+    else:
+        return info
+    raise BackendUnavailableError(f"backend {name!r} is unavailable: {problem}")
+
+
+def _load(info: BackendInfo) -> type[Backend]:
+    try:
+        return info.factory()
+    except BackendUnavailableError:
+        raise
+    except Exception as error:
+        raise BackendUnavailableError(
+            f"backend {info.name!r} is unavailable: its library failed to load: "
+            f"{type(error).__name__}: {error}"
+        ) from error

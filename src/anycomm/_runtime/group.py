@@ -1,0 +1,116 @@
+"""One communicator's ranks, and its conversation with the hub."""
+
+import itertools
+from collections.abc import Callable
+
+from anycomm._control.protocol import Message
+from anycomm._core import call_log
+from anycomm._core.call_log import Call, Lane
+from anycomm._core.procedure import Procedure
+from anycomm._device import CPU, Device
+from anycomm._runtime.background_check import HubChecker
+from anycomm._runtime.health import GroupHealth
+from anycomm._runtime.monitor import Job
+
+_ids = itertools.count()
+
+
+class _Reply:
+    """A handle on the hub's answer, which the monitor thread brings."""
+
+    def __init__(self, group: GroupHealth, arrived: Callable[[], object]) -> None:
+        self._group, self._arrived = group, arrived
+
+    def done(self) -> bool:
+        return bool(self._arrived())
+
+    def wait(self, seconds: float) -> bool:
+        with self._group.news:
+            self._group.news.wait_for(self._arrived, seconds)
+        return self.done()
+
+
+class Group(GroupHealth):
+    procedure: Procedure
+    """The latest init, split or close. Only the thread that makes it uses it."""
+
+    def __init__(self, job: Job, key: int, members: list[int], timeout: float) -> None:
+        super().__init__(job, next(_ids), key, members, timeout)
+        # Set during start-up, and then only read.
+        self.device: Device = CPU
+        self.framework: str | None = None
+        """The array framework that allocates memory on `device`."""
+        self.check_setting: bool | None = None
+        self.closing = False  # by the thread that closes
+        self._replies: list[Message] = []  # appended by the monitor thread, taken by the caller
+
+    @property
+    def collectives(self) -> int:
+        return self.executor.log.collectives
+
+    def on_one_host(self) -> bool:
+        return len({self.job.hosts[member] for member in self.members}) == 1
+
+    # Asking the hub
+
+    def begin(self, call: Call | str, timeout: float | None = None) -> Procedure:
+        """The context of a call that runs in plain Python."""
+        self.procedure = Procedure(self.executor, call, timeout)
+        return self.procedure
+
+    def ask(self, message: Message) -> Message:
+        """Wait, within the current procedure, for the hub's reply."""
+        self.job.send({**message, "group": self.key})
+        self.procedure.wait_for(_Reply(self, lambda: self._replies))
+        return self._replies.pop()
+
+    def gather(self, value: str) -> list[str]:
+        if self.size == 1:
+            return [value]
+        reply = self.ask({"t": "gather", "value": value})
+        return [reply["values"][index] for index in reply["index"]]
+
+    # On the monitor thread
+
+    def receive(self, message: Message) -> None:
+        checker = self.executor.checker
+        with self.news:
+            if message["t"] == "verified":
+                assert isinstance(checker, HubChecker)
+                checker.verify(message["lane"], message["count"])
+            elif message["t"] == "departed":
+                for _, closing in message["ranks"]:
+                    mine = [counts for peer, *counts in closing["messages"] if peer == self.rank]
+                    sent, received = mine[0] if mine else (0, 0)
+                    self.departed[closing["rank"]] = (closing["collectives"], sent, received)
+                self.peers_left = True
+            else:
+                self._replies.append(message)
+            self.news.notify_all()
+
+    def unfinished_calls(self) -> list[Call]:
+        return [call for request in self.executor.unfinished() for call in request.calls()]
+
+    def waiting(self) -> Message | None:
+        """What this rank is waiting for, if anything. A close that drains waits for its work."""
+        awaited = [request for request in self.executor.unfinished() if request.awaited]
+        awaited.sort(key=lambda request: isinstance(request, Procedure))
+        calls = awaited[0].calls() if awaited else []
+        return self.describe_wait(calls) if calls else None
+
+    def describe_call(self, lane: int, number: int) -> Message:
+        """The call that had this number here, and whether it was checked before data moved."""
+        checker, early, kept = self.executor.checker, True, []
+        if isinstance(checker, HubChecker):
+            collective = lane == Lane.COLLECTIVES
+            early = checker.holds_collectives if collective else checker.holds_messages
+            kept = checker.unverified(lane)
+        for call in (*self.unfinished_calls(), *kept, *call_log.recent()):
+            if (call.group, call.lane, call.number) == (self.id, lane, number):
+                return {
+                    "call": call.describe(self.members),
+                    "signature": call.signature,
+                    "refusal": call.refusal,
+                    "early": early,
+                }
+        return {"early": early}

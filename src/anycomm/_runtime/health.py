@@ -1,0 +1,265 @@
+"""Deadlines and failure state of one communicator."""
+
+import contextlib
+import os
+import threading
+import time
+
+from anycomm import _errors
+from anycomm._control.faults import Fault, name_ranks
+from anycomm._control.protocol import Message
+from anycomm._core.call_log import Call, CallLog, Lane
+from anycomm._core.checker import CallsDiffer
+from anycomm._core.drivers import Driver
+from anycomm._core.health import Health, State
+from anycomm._core.request import Executor
+from anycomm._errors import MOST_TEXT, CommError, is_interruption, traceback_of
+from anycomm._runtime import dump
+from anycomm._runtime.monitor import Job
+
+ECHO_SECONDS = 1.0
+
+abandoned: list[object] = []
+"""Failed requests. A library, or a peer, may still write to their arrays, so they are never freed."""
+
+
+class ClosedError(CommError, ValueError):
+    """The communicator was closed, or belongs to another process."""
+
+
+_ERRORS: dict[str, type[CommError]] = {
+    "mismatch": _errors.MismatchError,
+    "timeout": _errors.CommTimeoutError,
+    "lost": _errors.PeerLostError,
+    "remote": _errors.RemoteError,
+    "backend": _errors.RemoteError,
+    "unavailable": _errors.BackendUnavailableError,
+    "closed": ClosedError,
+}
+
+
+class GroupHealth(Health):
+    """Turns what goes wrong into a fault that all ranks share, and a fault into an error.
+
+    `key` is the same on all the communicator's ranks, and `members` are their ranks in the job.
+    """
+
+    def __init__(self, job: Job, id: int, key: int, members: list[int], timeout: float) -> None:
+        # Set here or during start-up, and then only read.
+        self.job, self.id, self.key, self.members, self.timeout = job, id, key, members, timeout
+        self.rank, self.size = members.index(job.rank), len(members)
+        self.executor = Executor(self, CallLog(id, self.rank, self.size))
+        self.name = ""
+        self.drivers: list[Driver] = []
+        self.news = threading.Condition()
+        """Notified when the monitor thread has brought a fault or a message."""
+        # Written by the monitor thread only.
+        self.departed: dict[int, tuple[int, int, int]] = {}
+        """For each rank that has closed: its collectives, its sends to here, its receives from here."""
+        self._stuck_since = 0.0
+        # Set once, by any thread. Repeating that is harmless.
+        self.expired = False
+        self.dropped_work = False
+        self._aborter: threading.Thread | None = None  # under `news`
+
+    def describe(self, call: Call) -> str:
+        number = f"call {call.number + 1} " if call.lane == Lane.COLLECTIVES else ""
+        among = f" among {name_ranks(self.members)}" if self.size < self.job.size else ""
+        return f"{number}{call.describe(self.members)}{among}"
+
+    def describe_wait(self, calls: list[Call]) -> Message:
+        """For the hub: the calls that this rank can't get past."""
+        first = calls[0]
+        wait = {"group": self.key, "name": first.name, "number": first.number}
+        if first.peer >= 0:
+            wait["peers"] = sorted({self.members[call.peer] for call in calls})
+        return {**wait, "text": self.describe(first)}
+
+    # Noticing faults
+
+    def check(self, calls: list[Call], overdue: float) -> CommError | None:
+        """The error for calls that will never finish. `overdue` is their time limit if it has passed."""
+        self._notice(calls, overdue)
+        if overdue and calls:
+            self._await_fault()
+        return None if self.state == State.OPEN else self.error(calls[0] if calls else None)
+
+    def _notice(self, calls: list[Call], overdue: float) -> None:
+        if self.state == State.OPEN and self.departed:
+            self._notice_departure(calls)
+        if self.state == State.OPEN and overdue and calls and not self.expired:
+            self.expired = True
+            wait, ranks = self.describe_wait(calls), self.job.beside_hub()
+            text = (
+                f"rank {self.job.rank} timed out after {overdue:g} s in {wait['text']}, "
+                f"and has no answer from the host of {name_ranks(ranks)}"
+            )
+            question = {"t": "timeout", "wait": wait, "seconds": overdue, "members": self.members}
+            self.job.ask_for_verdict(self, question, Fault("timeout", ranks, text))
+
+    def _notice_departure(self, calls: list[Call]) -> None:
+        departed = dict(self.departed)
+        for call in calls:
+            if call.lane == Lane.COLLECTIVES:
+                gone = [peer for peer, counts in departed.items() if counts[0] <= call.number]
+            elif call.peer in departed and departed[call.peer][1 + call.sending] <= call.number:
+                gone = [call.peer]
+            else:
+                continue
+            if ranks := [self.members[peer] for peer in gone if peer != self.rank]:
+                text = (
+                    f"{name_ranks(ranks)} closed the communicator or exited, while rank "
+                    f"{self.job.rank} waited for more in {self.describe(call)}"
+                )
+                self.job.report(Fault("lost", ranks, text))
+                return
+
+    def _await_fault(self, seconds: float | None = None) -> bool:
+        with self.news:
+            return self.news.wait_for(lambda: self.fault is not None, seconds)
+
+    def watch(self) -> None:
+        """The monitor's regular look, which also minds a thread that is stuck in the library."""
+        self.executor.checker.flush()
+        self._report_unexplained()
+        request, fault, now = self.inside, self.fault, time.monotonic()
+        calls = [] if request is None else request.calls()
+        if request is None or not calls:
+            self._stuck_since = 0.0
+        elif fault is None:
+            self._notice(calls, request.expired())
+        elif not self._stuck_since:
+            self._stuck_since = now
+        # After other faults the peers are alive, and a long transfer may yet end by itself.
+        elif now - self._stuck_since > (1.0 if fault.kind in ("lost", "timeout") else 8.0):
+            error = self.error(calls[0])
+            dump.say(
+                f"anycomm.{type(error).__name__}: {error}\nanycomm: ending rank {self.job.rank}, "
+                f"because {self.name} can't be interrupted in {self.describe(calls[0])}"
+            )
+            dump.write(self.job, "before it was ended")
+            os._exit(1)
+        elif any(driver.abort_wakes_callers for driver in self.drivers):
+            self._abort_backends()
+
+    # Failing
+
+    def fail(self, fault: Fault, regardless: bool = False) -> None:
+        """Break the communicator, if the fault concerns one of its ranks."""
+        if not regardless and set(fault.ranks).isdisjoint(self.members):
+            return
+        with self.news:
+            if not self.set_fault(fault):
+                return
+            self.news.notify_all()
+        if "ANYCOMM_DUMP" in os.environ and fault.kind != "unavailable":
+            dump.write(self.job, f"at this failure: {fault.text.splitlines()[0]}")
+        self.release_unless_used()
+
+    def abort(self, text: str, kind: str = "remote") -> None:
+        if self.fault is None:
+            fault = Fault(kind, [self.job.rank], text[-MOST_TEXT:])
+            self.job.report(fault)
+            self.fail(fault)  # in case an earlier report of it was cut short
+
+    def _report_unexplained(self) -> None:
+        """A second exception, such as a repeated Ctrl-C, can cut `explain` short too."""
+        if self.state == State.BROKEN and not self.explaining:
+            self.abort(f"rank {self.job.rank} was interrupted in a call, and again as it said so")
+
+    def error(self, call: Call | None = None) -> CommError:
+        """What a call on this communicator raises, now that it is not open."""
+        while self.fault is None:
+            self._report_unexplained()
+            self._await_fault(0.05)
+        fault = self.fault
+        ranks = [rank for rank, member in enumerate(self.members) if member in fault.ranks]
+        text = fault.text
+        if call is not None and call.describe(self.members) not in text:
+            text += f"\n  seen by rank {self.job.rank} in {self.describe(call)}"
+        if ranks and self.members != list(range(self.job.size)):
+            text += f"\n  (ranks are the job's; in this communicator, {name_ranks(ranks)} at fault)"
+        own = fault.kind == "backend" and fault.ranks == [self.job.rank]
+        return (CommError if own else _ERRORS[fault.kind])(text, ranks)
+
+    def explain(self, error: BaseException, call: Call | None, in_backend: bool) -> BaseException:
+        """Give the communicator its fault, and say what to raise for an exception that halted it."""
+        if isinstance(error, CommError) and self.fault is not None:
+            return error
+        where = f"rank {self.job.rank}" + (f" in {self.describe(call)}" if call else "")
+        if isinstance(error, _errors.BackendUnavailableError):
+            self.abort(str(error), "unavailable")
+            return error
+        if not in_backend or is_interruption(error):
+            self.abort(f"{where} was interrupted:\n{traceback_of(error)}")
+            return error
+        self.executor.checker.flush()
+        if isinstance(error, CallsDiffer):
+            self._report_mismatch(*error.args)
+            explained = self.error(error.args[-1])
+            explained.__cause__ = None
+            return explained
+        # A library's error is often the echo of a peer's failure, of which the hub will tell.
+        if self.size == 1 or not self._await_fault(ECHO_SECONDS):
+            self.abort(f"{self.name} failed on {where}:\n{traceback_of(error)}", "backend")
+        explained = self.error(call)
+        explained.__cause__ = error
+        return explained
+
+    def _report_mismatch(self, call: Call, receive: Call | None = None) -> None:
+        """The hub collects the ranks' calls, so that every rank can show them all."""
+        rank = self.job.rank
+        if receive is not None:
+            both = f"{self.describe(call)} against {self.describe(receive)}"
+            self.job.report(
+                Fault("mismatch", [rank], f"rank {rank}'s message to itself differs: {both}")
+            )
+            return
+        text = f"{self.describe(call)} on rank {rank} differs from another rank's call"
+        fallback = Fault("mismatch", self.members, text, True)
+        if self.executor.checker.is_barrier:  # the hub has not seen these calls
+            question = {"t": "differs", "lane": call.lane, "number": call.number}
+            self.job.ask_for_verdict(self, question, fallback)
+        elif not self._await_fault(5.0):
+            self.job.report(fallback)
+
+    # Releasing
+
+    def release(self) -> None:
+        """The communicator is broken or closed, and the last thread has left it."""
+        for request in self.executor.drop_requests():
+            calls = request.calls()
+            self.dropped_work |= not request.blocking and not (calls and calls[0].refusal)
+            if request.exposed:
+                abandoned.append(request)
+        self.executor.checker.release()
+        self._abort_backends()
+
+    def _abort_backends(self) -> None:
+        def abort() -> None:
+            for driver in self.drivers:
+                try:
+                    driver.end(orderly=False)
+                except Exception as error:
+                    dump.say(f"anycomm: {self.name} failed to abort: {error!r}")
+
+        with self.news:
+            if self._aborter is None and any(driver.backend is not None for driver in self.drivers):
+                # Aborting may block, and this may be the monitor thread.
+                self._aborter = threading.Thread(target=abort, daemon=True)
+                try:
+                    self._aborter.start()
+                except RuntimeError:  # no thread can start once the interpreter is exiting
+                    self._aborter.run()
+
+    def await_release(self, seconds: float) -> None:
+        """Give the other threads time to leave a broken communicator, and its backends to abort."""
+        deadline = time.monotonic() + seconds
+        while self.users and time.monotonic() < deadline:
+            time.sleep(0.001)
+        self.release_unless_used()
+        with self.news:
+            aborter = self._aborter
+        if aborter:
+            with contextlib.suppress(RuntimeError):  # it ran on the thread that made it
+                aborter.join(max(deadline - time.monotonic(), 0))
