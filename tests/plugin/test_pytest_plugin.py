@@ -91,7 +91,7 @@ def run_pytest(folder, files, *arguments):
     for name, text in files.items():
         (folder / name).write_text(textwrap.dedent(text))
     argv = [sys.executable, "-m", "pytest", "--junitxml=out.xml", "--strict-markers", *arguments]
-    env = {"PYTHONPATH": str(Path(__file__).parents[1] / "conformance")}
+    env = {"PYTHONPATH": str(Path(__file__).parents[1] / "harness" / "conformance")}
     done = ranks.command(argv, env=env, cwd=folder, deadline=400)
     outcomes = {}
     for case in ElementTree.parse(folder / "out.xml").iter("testcase"):

@@ -8,7 +8,15 @@ import pytest
 
 from anycomm._cli import main
 from anycomm.harness.report import read
-from report.samples import ALL_REDUCE, OSU_BW, bench_file, check_file, result, results_of, saved
+from harness.report.samples import (
+    ALL_REDUCE,
+    OSU_BW,
+    bench_file,
+    check_file,
+    result,
+    results_of,
+    saved,
+)
 
 
 @pytest.fixture

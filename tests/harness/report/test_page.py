@@ -17,9 +17,9 @@ import pytest
 from anycomm.harness.report import _figures, read, write_report
 from anycomm.harness.report._series import contests, curves
 from anycomm.harness.results import Baseline, Compute, Matrix, Pair, Quantisation
-from report.samples import ALL_REDUCE, DATA, bench_file, check_file, result, saved
+from harness.report.samples import ALL_REDUCE, DATA, bench_file, check_file, result, saved
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "screenshot-report"
+SCRIPT = Path(__file__).parents[3] / "scripts" / "screenshot-report"
 MARKUP = '</script><img src=x onerror=console.log(1)><a href="x">&amp;{{7*7}}%{x}'
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from anycomm.harness.report import _text, read, write_report
 from anycomm.harness.results import FormatError
-from report.samples import (
+from harness.report.samples import (
     ALL_REDUCE,
     OSU_ALLGATHER,
     OSU_BW,

@@ -14,7 +14,7 @@ from anycomm.harness import bench
 from anycomm.harness.bench import _memory, _session, _sweep, _timing
 from anycomm.harness.bench.catalog import CATALOG
 from anycomm.harness.operations import OPERATIONS
-from bench import fakes
+from harness.bench import fakes
 
 ONCE = {"iters": 1, "warmup": 0}
 FIXED = list(OPERATIONS)

@@ -1,6 +1,6 @@
 import pytest
 
-from report.samples import ALL_REDUCE, OSU_ALLGATHER, OSU_BW, read_text, results_of
+from harness.report.samples import ALL_REDUCE, OSU_ALLGATHER, OSU_BW, read_text, results_of
 
 
 def test_bandwidth(tmp_path):

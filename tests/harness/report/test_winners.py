@@ -2,7 +2,7 @@ from anycomm.harness.report import read
 from anycomm.harness.report._series import contests, curves
 from anycomm.harness.report._winners import stretches
 from anycomm.harness.report._words import TIMES
-from report.samples import ALL_REDUCE, OSU_BW, bench_file, result, saved
+from harness.report.samples import ALL_REDUCE, OSU_BW, bench_file, result, saved
 
 
 def outcomes(*paths):

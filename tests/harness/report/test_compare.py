@@ -4,7 +4,7 @@ import pytest
 
 from anycomm.harness.report import compare, write_report
 from anycomm.harness.results import Baseline
-from report.samples import ALL_REDUCE, OSU_BW, bench_file, check_file, result, saved
+from harness.report.samples import ALL_REDUCE, OSU_BW, bench_file, check_file, result, saved
 
 
 def compared(folder, olds, news, **options):

@@ -12,7 +12,7 @@ import pytest
 import ranks
 from anycomm._cli import main
 from anycomm.harness.results import Run
-from bench import fakes
+from harness.bench import fakes
 
 BENCH = [sys.executable, "-m", "anycomm", "bench"]
 QUICK = ["--iters", "6", "--warmup", "1"]
@@ -124,7 +124,7 @@ def test_a_terminal_gets_a_progress_bar():
 
 
 def test_the_targets_script_measures_a_row(tmp_path):
-    script = Path(__file__).parents[2] / "benchmarks" / "targets.py"
+    script = Path(__file__).parents[3] / "benchmarks" / "targets.py"
     words = ["--only", "shm,shm-openmpi", "--no-mpich", "--sizes", "1K", "--effort", "0.01"]
     done = ranks.command([sys.executable, script, *words, "--json", tmp_path / "t.json"])
     assert done.returncode in (0, 1), done.stdout + done.stderr

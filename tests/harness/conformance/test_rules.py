@@ -9,7 +9,7 @@ from anycomm._dtypes import DTYPES, numpy_dtype
 from anycomm.harness.conformance import _catalog, _data
 from anycomm.harness.operations import OPERATIONS, reduced
 
-PAGE = Path(__file__).parents[2] / "docs" / "conformance.md"
+PAGE = Path(__file__).parents[3] / "docs" / "conformance.md"
 HEADER = "| rule | variants | what must hold |\n| --- | --- | --- |\n"
 
 

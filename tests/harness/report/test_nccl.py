@@ -4,7 +4,7 @@ import pytest
 
 from anycomm.harness.bench._nccl_text import nccl_text
 from anycomm.harness.results import Compute, Pair, Quantisation, Run
-from report.samples import ALL_REDUCE, nccl_table, read_text, result, results_of
+from harness.report.samples import ALL_REDUCE, nccl_table, read_text, result, results_of
 
 TIMES = [0.31, 0.29, 20.48, 25.6, 52.43, 65.54, 10737.4, 13421.8]
 MIDDLE = "     2097152        524288     float     sum      -1"
