@@ -86,7 +86,7 @@ def conformance_tests(
     The options are those of the command. `skip` maps patterns to reasons.
     """
     from anycomm.harness._pytest.suite import build
-    from anycomm.harness.conformance._referee import Settings
+    from anycomm.harness.conformance._runner import Settings
 
     skips = tuple((skip or {}).items())
     settings = [

@@ -15,8 +15,8 @@ from anycomm._launch.detect import detect
 
 if TYPE_CHECKING:
     from anycomm.harness.conformance._catalog import Case
-    from anycomm.harness.conformance._referee import Referee
     from anycomm.harness.conformance._results import Result
+    from anycomm.harness.conformance._runner import Runner
 
 
 def check(
@@ -57,7 +57,7 @@ def check(
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write them as JUnit XML.")] = None,
 ) -> None:
     """Check that backends give the right answer to every call."""
-    from anycomm.harness.conformance import _referee, _results
+    from anycomm.harness.conformance import _results, _runner
 
     launch = detect()
     joined = launch.size > 1 or (launch.launcher != "none" and n in (None, 1))
@@ -69,7 +69,7 @@ def check(
         raise UsageError(f"--timeout takes a finite number of seconds above 0, not {timeout:g}")
     _load(plugin or [])
     backends = choose_backends(backend, device)
-    settings = _referee.Settings(
+    settings = _runner.Settings(
         ranks=launch.size if joined else n or 2,
         joined=joined,
         device=device,
@@ -81,16 +81,16 @@ def check(
         max_failures=max_failures,
         named=backend is not None,
     )
-    referee = _referee.Referee(backends, settings)
-    cases = _select(referee, keywords or [], huge)
+    runner = _runner.Runner(backends, settings)
+    cases = _select(runner, keywords or [], huge)
     if list_cases:
         for case in cases if launch.rank == 0 else ():
             print(f"{case.id:<38} {case.rule.text}")
         return
     if launch.rank != 0:
-        raise typer.Exit(_referee.follow())
+        raise typer.Exit(_runner.run_nonzero_rank())
     for path in filter(None, (json, junit)):
-        _probe(path)
+        _check_writable(path)
 
     def save(results: "list[Result]") -> None:
         if json:
@@ -98,14 +98,14 @@ def check(
         if junit:
             junit.write_text(_results.as_junit(results), "utf-8")
 
-    with referee:
-        results = _run(referee, [info.name for info in backends], cases, save)
+    with runner:
+        results = _run(runner, [info.name for info in backends], cases, save)
     counts = _results.tally(results)
     raise typer.Exit(0 if counts["passed"] and not counts["failed"] else 1)
 
 
 def _run(
-    referee: "Referee",
+    runner: "Runner",
     backends: list[str],
     cases: "list[Case]",
     save: "Callable[[list[Result]], None]",
@@ -117,19 +117,19 @@ def _run(
 
     console, results = Console(highlight=False), []
     # A launcher's pseudo-terminal passes for the real thing even when the output goes to a file.
-    quiet = referee.settings.joined or not console.is_terminal
+    quiet = runner.settings.joined or not console.is_terminal
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=quiet) as progress:
         task = progress.add_task("", total=len(backends) * len(cases))
         for name in backends:
             progress.update(task, description=name)
-            for case, result in zip(cases, referee.results(name, cases), strict=True):
+            for case, result in zip(cases, runner.results(name, cases), strict=True):
                 results.append(result)
                 progress.advance(task)
                 if result.status == "failed":
                     _render.failure(console, result, case.rule.text)
     save(results)
-    _render.summary(console, results, referee.settings.ranks)
+    _render.summary(console, results, runner.settings.ranks)
     return results
 
 
@@ -161,12 +161,12 @@ def _skip(option: str) -> tuple[str, str]:
     return pattern, reason
 
 
-def _select(referee: "Referee", keywords: list[str], huge: bool) -> "list[Case]":
+def _select(runner: "Runner", keywords: list[str], huge: bool) -> "list[Case]":
     from anycomm.harness.conformance._catalog import matching
 
-    everything = referee.cases
-    cases = referee.applicable(huge=huge)
-    for pattern, _ in referee.settings.skips:
+    everything = runner.cases
+    cases = runner.applicable(huge=huge)
+    for pattern, _ in runner.settings.skips:
         if not matching(pattern, everything):
             raise UsageError(f"--skip {pattern!r} matches no case; `anycomm check --list` has them")
     for keyword in keywords:
@@ -179,7 +179,7 @@ def _select(referee: "Referee", keywords: list[str], huge: bool) -> "list[Case]"
     return [case for case in cases if case.id in chosen or not keywords]
 
 
-def _probe(path: Path) -> None:
+def _check_writable(path: Path) -> None:
     """Fail now, and not after the run, if the results can't be written."""
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise UsageError(f"can't write {path}; name a file in a folder that exists and is writable")

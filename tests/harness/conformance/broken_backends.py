@@ -80,21 +80,21 @@ class Sound(Backend):
         self.shm.abort()
 
 
-class SpoilsGathers(Sound):
-    """Hands the result of each all_gather to `spoil`."""
+class GatherHook(Sound):
+    """Hands the result of each all_gather to `corrupt`."""
 
     def all_gather(self, x, out, stream, block):
         work = self.shm.all_gather(x, out, stream, False)
-        return Then(work, lambda: self.spoil(data(x), data(out), block))
+        return Then(work, lambda: self.corrupt(data(x), data(out), block))
 
 
-class SpoilsReductions(Sound):
-    """Hands the result of each all_reduce, and this rank's input, to `spoil`."""
+class ReductionHook(Sound):
+    """Hands the result of each all_reduce, and this rank's input, to `corrupt`."""
 
     def all_reduce(self, x, out, reduction, stream, block):
         mine = data(x).copy()
         work = self.shm.all_reduce(x, out, reduction, stream, False)
-        return Then(work, lambda: self.spoil(mine, data(out), reduction))
+        return Then(work, lambda: self.corrupt(mine, data(out), reduction))
 
 
 @backend("move.values.gather")
@@ -175,15 +175,15 @@ class DropsLastByte(Sound):
 
 
 @backend("basics.second_init")
-class WritesPastEnd(SpoilsGathers):
-    def spoil(self, x, out, block):
+class WritesPastEnd(GatherHook):
+    def corrupt(self, x, out, block):
         if x.nbytes == 60:  # only the suite's own guarded arrays, so that the heap survives
             ctypes.memset(out.ctypes.data + out.nbytes, 0, 1)
 
 
 @backend("basics.second_init")
-class WritesBeforeStart(SpoilsGathers):
-    def spoil(self, x, out, block):
+class WritesBeforeStart(GatherHook):
+    def corrupt(self, x, out, block):
         if x.nbytes == 60:
             ctypes.memset(out.ctypes.data - 1, 0, 1)
 
@@ -206,15 +206,15 @@ class WrongFloat16(Sound):
 
 
 @backend("reduce.dtype.float64")
-class LosesPrecision(SpoilsReductions):
-    def spoil(self, mine, out, reduction):
+class LosesPrecision(ReductionHook):
+    def corrupt(self, mine, out, reduction):
         if out.dtype == np.float64 and reduction == "sum":
             out[:] = out.astype(np.float32)
 
 
 @backend("reduce.dtype.int8")
-class Saturates(SpoilsReductions):
-    def spoil(self, mine, out, reduction):
+class Saturates(ReductionHook):
+    def corrupt(self, mine, out, reduction):
         if out.dtype == np.int8 and reduction == "sum":
             out[(mine > 64) & (out < -64)] = 127
 
@@ -228,17 +228,17 @@ class ComparesSigned(Sound):
 
 
 @backend("reduce.dtype.int8")
-class MaxStartsAtZero(SpoilsReductions):
-    def spoil(self, mine, out, reduction):
+class MaxStartsAtZero(ReductionHook):
+    def corrupt(self, mine, out, reduction):
         if reduction == "max":
             out[out < 0] = 0
 
 
 @backend("reduce.same_bits.float32")
-class RanksRoundDifferently(SpoilsReductions):
+class RanksRoundDifferently(ReductionHook):
     """One unit in the last place of one element: well within the bound."""
 
-    def spoil(self, mine, out, reduction):
+    def corrupt(self, mine, out, reduction):
         if out.dtype == np.float32 and out.size > 10_000 and self.rank == 1:
             index = np.abs(out).argmin()
             out[index] = np.nextafter(out[index], np.float32(9))
@@ -253,8 +253,8 @@ class BreaksInPlace(Sound):
 
 
 @backend("size.collective.all_gather")
-class CorruptsLarge(SpoilsGathers):
-    def spoil(self, x, out, block):
+class CorruptsLarge(GatherHook):
+    def corrupt(self, x, out, block):
         if x.nbytes > 1 << 20:
             out[1 << 20] ^= 1
 
@@ -262,23 +262,23 @@ class CorruptsLarge(SpoilsGathers):
 @backend("size.message")
 class CorruptsAtBoundary(Sound):
     def post(self, sends, recvs, stream):
-        def spoil():
+        def corrupt():
             for buffer, _ in recvs:
                 if buffer.nbytes == 65536:
                     data(buffer)[-1] ^= 0x80
 
-        return Then(self.shm.post(sends, recvs, stream), spoil)
+        return Then(self.shm.post(sends, recvs, stream), corrupt)
 
 
 @backend("basics.second_init")
-class CorruptsOddWorlds(SpoilsGathers):
-    def spoil(self, x, out, block):
+class CorruptsOddWorlds(GatherHook):
+    def corrupt(self, x, out, block):
         if self.size % 2:
             out[-1] ^= 1
 
 
 @backend("split.calls.*")
-class CorruptsSubgroups(SpoilsGathers):
+class CorruptsSubgroups(GatherHook):
     child = False
 
     def split(self, color, rank, size, bootstrap):
@@ -287,14 +287,14 @@ class CorruptsSubgroups(SpoilsGathers):
             channel.child = True
         return channel
 
-    def spoil(self, x, out, block):
+    def corrupt(self, x, out, block):
         if self.child and x.nbytes == 60:
             out[-1] ^= 1
 
 
 @backend("*")
-class CorruptsNonBlocking(SpoilsGathers):
-    def spoil(self, x, out, block):
+class CorruptsNonBlocking(GatherHook):
+    def corrupt(self, x, out, block):
         if not block and x.nbytes > 100_000:
             out[0] ^= 1
 

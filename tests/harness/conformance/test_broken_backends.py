@@ -13,7 +13,7 @@ AROUND_SCATTER = ("-k", "move.values.gather", "-k", "move.values.scatter", "-k",
 
 
 @pytest.fixture(scope="module")
-def verdicts(check):
+def report(check):
     """The whole default suite, as far as each backend's first failure."""
     backends = ",".join(["sound", *CAUGHT_BY])
     return check("-n", "3", *BROKEN, "--backend", backends, "--max-failures", "1")
@@ -24,16 +24,16 @@ def failure_of(run, backend):
     return failure
 
 
-def test_the_backend_they_are_built_on_passes(verdicts):
-    assert len(verdicts.results("passed", "sound")) > 150
-    assert not verdicts.results("failed", "sound")
+def test_the_backend_they_are_built_on_passes(report):
+    assert len(report.results("passed", "sound")) > 150
+    assert not report.results("failed", "sound")
     assert len(CAUGHT_BY) >= 20
-    assert verdicts.status == 1
+    assert report.status == 1
 
 
 @pytest.mark.parametrize("backend", CAUGHT_BY)
-def test_it_is_caught(verdicts, backend):
-    failure = failure_of(verdicts, backend)
+def test_it_is_caught(report, backend):
+    failure = failure_of(report, backend)
     assert fnmatchcase(failure["case"], CAUGHT_BY[backend]), failure
     assert "hung" not in failure["message"] and "crashed" not in failure["message"]
 
@@ -55,14 +55,14 @@ def test_it_is_caught(verdicts, backend):
         ("fails-to-start", "no such device"),
     ],
 )
-def test_the_report_says_what_went_wrong(verdicts, backend, words):
-    assert words in failure_of(verdicts, backend)["message"]
-    assert words in verdicts.output
+def test_the_report_says_what_went_wrong(report, backend, words):
+    assert words in failure_of(report, backend)["message"]
+    assert words in report.output
 
 
-def test_the_rerun_command_repeats_the_failure(check, verdicts):
-    failure = failure_of(verdicts, "wrong-float16")
-    assert f"rerun: {failure['rerun']}" in verdicts.output
+def test_the_rerun_command_repeats_the_failure(check, report):
+    failure = failure_of(report, "wrong-float16")
+    assert f"rerun: {failure['rerun']}" in report.output
     again = check(*shlex.split(failure["rerun"])[2:])
     assert again.status == 1
     assert [result["message"] for result in again.results()] == [failure["message"]]

@@ -1,1 +1,1 @@
-"""The inside of the pytest plugin."""
+"""The implementation of the pytest plugin."""

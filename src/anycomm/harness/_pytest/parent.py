@@ -11,13 +11,13 @@ import pytest
 from anycomm._errors import BackendUnavailableError
 from anycomm._launch.detect import detect
 from anycomm.harness._pytest.worlds import VARIABLE, World, setting
-from anycomm.harness.conformance._crew import Crew, LostError
 from anycomm.harness.conformance._plugins import load_plugins
+from anycomm.harness.conformance._processes import Processes, RanksLostError
 from anycomm.plugin._registry import registry, why_unavailable
 
 
 class RanksFailedError(Exception):
-    """Its text is the whole report."""
+    """A test failed on its ranks. The message is the whole failure report."""
 
 
 class Parent:
@@ -25,7 +25,7 @@ class Parent:
         self._config = config
         self._available: dict[str, list[str]] = {}
         self._files: dict[str, None] = {}
-        self._crews: dict[tuple[int, bool], Crew] = {}
+        self._processes: dict[tuple[int, bool], Processes] = {}
         load_plugins(setting(config, "plugins"))
 
     def available(self, device: str | None) -> list[str]:
@@ -50,52 +50,54 @@ class Parent:
                 self._files[str(item.path)] = None
 
     def pytest_sessionfinish(self) -> None:
-        while self._crews:
-            self._crews.popitem()[1].dismiss()
+        while self._processes:
+            self._processes.popitem()[1].shutdown()
 
     def _run(self, nodeid: str, world: World) -> list[dict[str, Any]]:
         if detect().size > 1:
             raise RanksFailedError("tests start their own ranks; run pytest without a launcher")
         try:
             key = (world.ranks, registry().backend(world.backend).needs_mpirun)
-            if key not in self._crews:
-                self._crews[key] = self._start(*key)
+            if key not in self._processes:
+                self._processes[key] = self._start(*key)
         except BackendUnavailableError as error:
             raise RanksFailedError(str(error)) from None
-        crew, keep = self._crews[key], False
+        processes, keep = self._processes[key], False
         try:
-            replies = crew.ask({"test": nodeid}, world.deadline)
-            # After anything else the ranks may be out of step with each other.
+            replies = processes.request({"test": nodeid}, world.deadline)
+            # Reuse the ranks only if all passed or all skipped; otherwise they may be out of step.
             keep = len({(reply["outcome"], reply["inits"]) for reply in replies}) == 1
             keep = keep and replies[0]["outcome"] in ("passed", "skipped")
             return replies
-        except LostError as error:
+        except RanksLostError as error:
             failures = _failures([error.replies.get(rank, {}) for rank in range(world.ranks)])
             raise RanksFailedError("\n\n".join([*failures, f"The test {error}"])) from None
         finally:
             if not keep:
-                self._crews.pop(key).end()
+                self._processes.pop(key).kill()
 
-    def _start(self, ranks: int, mpi: bool) -> Crew:
+    def _start(self, ranks: int, mpi: bool) -> Processes:
         invoked = self._config.invocation_params
         plan = {"files": list(self._files), "available": self._available, "path": sys.path}
         argv = [sys.executable, "-P", "-m", "anycomm.harness._pytest.rank", *map(str, invoked.args)]
         with contextlib.chdir(invoked.dir):
-            return Crew(argv, ranks, mpi=mpi, env={VARIABLE: json.dumps(plan)})
+            return Processes(argv, ranks, mpi=mpi, env={VARIABLE: json.dumps(plan)})
 
 
 def _failures(replies: list[dict[str, Any]]) -> list[str]:
-    """Tracebacks for the ranks that failed, and a line for those that only heard of it."""
+    """Tracebacks for the ranks that failed, and one line for those that failed as a result."""
     failed = [(rank, r) for rank, r in enumerate(replies) if r.get("outcome") == "failed"]
     causes: dict[str, list[str]] = {}
-    for rank, reply in [item for item in failed if not item[1]["echo"]] or failed:
+    for rank, reply in [item for item in failed if not item[1]["secondary"]] or failed:
         causes.setdefault(reply["text"], []).append(str(rank))
     parts = [
         f"--- on rank{'s' * (len(ranks) > 1)} {', '.join(ranks)} of {len(replies)} ---\n{text}"
         for text, ranks in causes.items()
     ]
-    if echoes := [str(rank) for rank, reply in failed if reply["text"] not in causes]:
-        parts.append(f"That ended the test on rank{'s' * (len(echoes) > 1)} {', '.join(echoes)}.")
+    if secondary := [str(rank) for rank, reply in failed if reply["text"] not in causes]:
+        parts.append(
+            f"That ended the test on rank{'s' * (len(secondary) > 1)} {', '.join(secondary)}."
+        )
     return parts
 
 
@@ -114,7 +116,7 @@ class RankedItem(pytest.Item):
         for rank, reply in enumerate(replies):
             for title, text in reply["output"].items():
                 self.add_report_section("call", f"{title} of rank {rank}", text)
-        outcomes = {reply["outcome"]: reply["text"] for reply in replies if not reply["echo"]}
+        outcomes = {reply["outcome"]: reply["text"] for reply in replies if not reply["secondary"]}
         if "xfailed" in outcomes and "failed" not in outcomes:
             pytest.xfail(outcomes["xfailed"])
         if failures := _failures(replies):

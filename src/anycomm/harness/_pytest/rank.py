@@ -11,11 +11,11 @@ import pytest
 
 import anycomm
 from anycomm.harness._pytest.worlds import VARIABLE, World, setting
-from anycomm.harness.conformance._link import STARTUP, Link, is_echo
+from anycomm.harness.conformance._connection import STARTUP_TIMEOUT, RunnerConnection, is_secondary
 from anycomm.harness.conformance._plugins import load_plugins
 from anycomm.plugin._registry import registry
 
-# What the parent's command line may ask for, and only the parent must do.
+# Options that only the parent process may act on, with the values that turn them off in a rank.
 _PARENT_ONLY = {
     "xmlpath": None,
     "basetemp": None,
@@ -53,10 +53,10 @@ class Rank:
         return list(self._plan["available"].get((device or "cpu").partition(":")[0], ()))
 
     def communicator(self, world: World) -> Iterator[Any]:
-        self._link.note(f"the import of {world.backend}", STARTUP)
+        self._runner.report_step(f"the import of {world.backend}", STARTUP_TIMEOUT)
         registry().backend(world.backend).factory()
-        self._link.gather()  # a slow import or fixture must not count against the timeout
-        self._link.note("the test")
+        self._runner.gather()  # a slow import or fixture must not count against the timeout
+        self._runner.report_step("the test")
         self._inits += 1
         options = {"timeout": world.timeout, "device": world.device, "check": world.check}
         self._comm = comm = anycomm.init(world.backend, **options)  # type: ignore[arg-type]
@@ -67,17 +67,18 @@ class Rank:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {item.nodeid: item for item in session.items}
-        self._link = link = Link()
-        while order := link.order():
-            self._reply = {"outcome": "passed", "text": "", "echo": False, "output": {}}
-            if item := items.get(order["test"]):
-                # The next test is unknown, so wider fixtures last until one doesn't need them.
+        self._runner = runner = RunnerConnection()
+        while request := runner.next_request():
+            self._reply = {"outcome": "passed", "text": "", "secondary": False, "output": {}}
+            if item := items.get(request["test"]):
+                # The next test is unknown, so keep fixtures of a wider scope until a test arrives
+                # that doesn't need them.
                 session._setupstate.teardown_exact(item)
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=item.parent)
             else:
                 text = "this rank didn't collect the test; its id must be the same in every process"
                 self._reply |= {"outcome": "failed", "text": text}
-            link.reply({**self._reply, "inits": self._inits})
+            runner.reply({**self._reply, "inits": self._inits})
         session.testsfailed = 0
         return True
 
@@ -100,7 +101,7 @@ class Rank:
             self._reply |= {
                 "outcome": "failed",
                 "text": report.longreprtext,
-                "echo": is_echo(error),
+                "secondary": is_secondary(error),
             }
         if self._comm is not None:
             with contextlib.suppress(anycomm.CommError):

@@ -6,38 +6,38 @@ import pytest
 
 from anycomm.harness.conformance._catalog import Case, matching
 from anycomm.harness.conformance._plugins import load_plugins
-from anycomm.harness.conformance._referee import Referee, Settings
+from anycomm.harness.conformance._runner import Runner, Settings
 from anycomm.plugin._registry import registry
 
 
 def build(backend: str, worlds: Sequence[Settings], huge: bool) -> Callable[..., None]:
     load_plugins(worlds[0].plugins)
-    referees = [Referee([registry().backend(backend)], settings) for settings in worlds]
+    runners = [Runner([registry().backend(backend)], settings) for settings in worlds]
     for pattern, reason in worlds[0].skips:
         if not reason.strip():
             raise ValueError(f"the skip of {pattern!r} needs a reason")
-        if not matching(pattern, referees[0].cases):
+        if not matching(pattern, runners[0].cases):
             raise ValueError(f"the skip of {pattern!r} matches no case")
     tests = [
-        pytest.param(referee, case, id=f"n{referee.settings.ranks}-{case.id if case else 'close'}")
-        for referee in referees
-        for case in [*referee.applicable(huge=huge), None]
+        pytest.param(runner, case, id=f"n{runner.settings.ranks}-{case.id if case else 'close'}")
+        for runner in runners
+        for case in [*runner.applicable(huge=huge), None]
     ]
-    outcomes: dict[Referee, set[str]] = {}
+    outcomes: dict[Runner, set[str]] = {}
 
-    @pytest.mark.parametrize(("referee", "case"), tests)
-    def test(request: pytest.FixtureRequest, referee: Referee, case: Case | None) -> None:
-        if referee not in outcomes:
-            outcomes[referee] = set()
-            request.config.add_cleanup(referee.dismiss)  # type: ignore[arg-type]
+    @pytest.mark.parametrize(("runner", "case"), tests)
+    def test(request: pytest.FixtureRequest, runner: Runner, case: Case | None) -> None:
+        if runner not in outcomes:
+            outcomes[runner] = set()
+            request.config.add_cleanup(runner.shutdown)  # type: ignore[arg-type]
         if case is None:
-            if fault := referee.dismiss():
+            if fault := runner.shutdown():
                 pytest.fail(fault, pytrace=False)
-            if outcomes[referee] == {"skipped"}:
+            if outcomes[runner] == {"skipped"}:
                 pytest.fail("a run in which nothing passed is a failure", pytrace=False)
             return
-        result = referee.run(backend, case)
-        outcomes[referee].add(result.status)
+        result = runner.run(backend, case)
+        outcomes[runner].add(result.status)
         if result.status == "skipped":
             pytest.skip(result.message)
         if result.status == "failed":

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 VARIABLE = "ANYCOMM_PYTEST"
-"""Makes a pytest process a rank, and holds what its parent found."""
+"""The environment variable that makes a pytest process a rank. It holds the parent's plan."""
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,9 @@ class World:
     device: str | None = None
     check: bool | None = None
     timeout: float = 60.0
-    """For each call."""
+    """The seconds allowed for each call."""
     deadline: float = 300.0
-    """For the whole test."""
+    """The seconds allowed for the whole test."""
 
     def __str__(self) -> str:
         return f"{self.backend}-n{self.ranks}"
@@ -35,7 +35,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def worlds(metafunc: pytest.Metafunc, available: Callable[[str | None], list[str]]) -> list[World]:
-    """A marker says what a test needs, so it comes before the settings."""
+    """The backends and sizes to run a test on. Its marker overrides the settings."""
     options: dict[str, Any] = {}
     for marker in reversed(list(metafunc.definition.iter_markers("anycomm"))):
         if marker.args:

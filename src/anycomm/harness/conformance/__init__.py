@@ -1,5 +1,5 @@
 """The conformance suite behind `anycomm check`. Its rules are listed in docs/conformance.md.
 
-A referee, which loads no backend, hands cases to the ranks over a connection of its own. So a
-verdict never travels on the backend that is on trial, and outlives a rank that hangs or crashes.
+A runner process, which loads no backend, sends cases to the ranks over a separate connection.
+Results therefore never travel on the backend under test, and survive a rank that hangs or crashes.
 """

@@ -1,4 +1,4 @@
-"""One call of a fixed-shape operation, from its data to the verdict on its result."""
+"""One call or message under test: builds its arrays, makes it, and checks the result."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from typing import Any
 
 from anycomm._dtypes import ITEMSIZE
 from anycomm.harness.conformance import _data
-from anycomm.harness.conformance._guarded import Guarded
-from anycomm.harness.conformance._trial import Trial
+from anycomm.harness.conformance._context import Context
+from anycomm.harness.conformance._guarded import GuardedArray
 from anycomm.harness.operations import OPERATIONS, Array, Shape, Where
 
 REDUCING = tuple(name for name, operation in OPERATIONS.items() if operation.reduces)
@@ -15,11 +15,15 @@ MOVING = tuple(name for name in OPERATIONS if name not in REDUCING)
 
 
 class Call:
-    """`out` is "given", "flat" (the concatenated shape), "none" (left out) or "alias"."""
+    """One call of a fixed-shape operation, with its inputs and its expected result.
+
+    `out` says how the output is passed: "given", "flat" (in the concatenated shape), "none" (left
+    out) or "alias" (sharing memory with the input).
+    """
 
     def __init__(
         self,
-        t: Trial,
+        ctx: Context,
         name: str,
         block: Shape = (5, 3),
         dtype: str = "float32",
@@ -31,35 +35,35 @@ class Call:
         data: Callable[[int, Shape], Array] | None = None,
     ) -> None:
         op = self.op = OPERATIONS[name]
-        self.t, self.where = t, Where(t.rank, t.size, reduction, root)
-        shape, draw = op.input_shape(block, t.size), t.source()
+        self.ctx, self.where = ctx, Where(ctx.rank, ctx.size, reduction, root)
+        shape, draw = op.input_shape(block, ctx.size), ctx.new_data()
         inputs = [
             data(rank, shape)
             if data
             else draw(rank, shape, dtype, reduction if op.reduces else None)
-            for rank in t.ranks
+            for rank in ctx.ranks
         ]
         self.expected = op.expected(inputs, self.where)
         self.tolerance = None
         if op.reduces and data is None:
-            terms = [x[t.rank, ...] for x in inputs] if op.stacked_input else inputs
+            terms = [x[ctx.rank, ...] for x in inputs] if op.stacked_input else inputs
             self.tolerance = _data.bound(terms, reduction)
-        self._source: Guarded | None = t.guarded(inputs[t.rank], layouts[0])
-        self._target: Guarded | None = None
+        self._source: GuardedArray | None = ctx.guarded(inputs[ctx.rank], layouts[0])
+        self._target: GuardedArray | None = None
         self._after = self.expected  # what the whole of `_target` must hold in the end
         self.x, self.out = self._source.array, None
         self.result: Any = None
         self.work: Any = None
         words = [str(self._source), *[repr(reduction)] * op.reduces, *[f"root={root}"] * op.rooted]
         if self.expected is not None:
-            self._place_result(out, dtype, layouts[1], inputs[t.rank])
+            self._place_result(out, dtype, layouts[1], inputs[ctx.rank])
         if self.out is not None:
             words.append(f"out=<{out}>" if out != "given" else f"out={self._target}")
-        traits = [t.framework, *(sorted(set(layouts) - {"contiguous"}))]
+        traits = [ctx.framework, *(sorted(set(layouts) - {"contiguous"}))]
         self._text = f"{name}({', '.join(words)}) on {' '.join(traits)} arrays"
 
     def _place_result(self, form: str, dtype: str, layout: str, mine: Array) -> None:
-        t, op, expected = self.t, self.op, self.expected
+        ctx, op, expected = self.ctx, self.op, self.expected
         assert expected is not None
         same_shape = op.reduces and not op.stacked_input
         if op.in_place or (same_shape and form in ("none", "alias")):
@@ -67,76 +71,76 @@ class Call:
             self.out = self.x if form == "alias" else None
         elif form == "alias" and op.stacked_input:  # reduce_scatter into its own row
             self._source, self._target = None, self._source
-            self.out = self.x[t.rank]
+            self.out = self.x[ctx.rank]
             self._after = mine.copy()
-            self._after[t.rank] = expected
+            self._after[ctx.rank] = expected
         elif form == "alias":  # all_gather from its own row
-            content = t.blank(expected.shape, dtype).content
-            content[t.rank] = mine
-            self._source, self._target = None, t.guarded(content, layout)
+            content = ctx.blank(expected.shape, dtype).content
+            content[ctx.rank] = mine
+            self._source, self._target = None, ctx.guarded(content, layout)
             self.out = self._target.array
-            self.x = self.out[t.rank]
+            self.x = self.out[ctx.rank]
         elif form != "none" or op.name in ("scatter", "sendrecv"):
             if form == "flat":
                 self._after = expected.reshape(-1, *expected.shape[2:])
             assert self._after is not None
-            self._target = t.blank(self._after.shape, dtype, layout)
+            self._target = ctx.blank(self._after.shape, dtype, layout)
             self.out = self._target.array
 
     def __str__(self) -> str:
         return self._text
 
     def start(self) -> "Call":
-        self.t.doing(f"async {self._text}")
-        self.work = self.op.call(self.t.comm, self.x, self.out, self.where, async_op=True)
+        self.ctx.step(f"async {self._text}")
+        self.work = self.op.call(self.ctx.comm, self.x, self.out, self.where, async_op=True)
         return self
 
     def finish(self) -> None:
-        self.t.doing(f"wait() for {self._text}")
+        self.ctx.step(f"wait() for {self._text}")
         self.verify(self.work.wait())
 
     def run(self, **options: Any) -> "Call":
-        self.t.doing(self._text)
-        self.verify(self.op.call(self.t.comm, self.x, self.out, self.where, **options))
+        self.ctx.step(self._text)
+        self.verify(self.op.call(self.ctx.comm, self.x, self.out, self.where, **options))
         return self
 
     def verify(self, result: Any) -> None:
-        t = self.t
+        ctx = self.ctx
         if self.op.name == "sendrecv":
-            if not t.require(
+            if not ctx.expect(
                 isinstance(result, Sequence) and len(result) == 1, "no list came back"
             ):
                 return
             result = result[0]
         self.result = result
         if self.expected is None:
-            t.require(result is None, "a rank other than the root got a result")
+            ctx.expect(result is None, "a rank other than the root got a result")
         elif self._target is None:
-            t.matches(result, self.expected, tolerance=self.tolerance)
+            ctx.expect_array(result, self.expected, tolerance=self.tolerance)
         else:
-            t.holds(self._target, "the result", self._after, self.tolerance)
+            ctx.expect_memory(self._target, "the result", self._after, self.tolerance)
             given = self.x if self.out is None else self.out
-            t.require(result is given, "it didn't return the array that it filled")
+            ctx.expect(result is given, "it didn't return the array that it filled")
         if self._source is not None:
-            t.holds(self._source, "the input")
+            ctx.expect_memory(self._source, "the input")
 
 
-def block_of(t: Trial, name: str, nbytes: int, dtype: str) -> Shape:
-    """The block that makes the call's largest buffer at least `nbytes`, and of an odd length."""
-    return (-(-nbytes // (ITEMSIZE[dtype] * OPERATIONS[name].blocks(t.size))) | 1,)
+def block_of(ctx: Context, name: str, nbytes: int, dtype: str) -> Shape:
+    """An odd-length block shape that makes the call's largest buffer at least `nbytes`."""
+    return (-(-nbytes // (ITEMSIZE[dtype] * OPERATIONS[name].blocks(ctx.size))) | 1,)
 
 
-def run_all(t: Trial, block: Shape = (5, 3), dtype: str = "float32", **options: Any) -> None:
-    """Every fixed-shape operation once."""
+def run_all(ctx: Context, block: Shape = (5, 3), dtype: str = "float32", **options: Any) -> None:
+    """Run and check every fixed-shape operation once."""
     for index, name in enumerate(OPERATIONS):
-        Call(t, name, block, dtype, root=index % t.size, **options).run()
+        Call(ctx, name, block, dtype, root=index % ctx.size, **options).run()
 
 
 @dataclass
 class Message:
-    """One transfer. On each rank `array` is the end that is there, if any."""
+    """One point-to-point transfer. Rank `src` has the array `sent`, and rank `dst` `received`."""
 
-    t: Trial
+    ctx: Context
     src: int
     dst: int
     shape: Shape = (7,)
@@ -144,59 +148,59 @@ class Message:
     layout: str = "contiguous"
 
     def __post_init__(self) -> None:
-        t, draw = self.t, self.t.source()
-        if t.rank in (self.src, self.dst):
+        ctx, draw = self.ctx, self.ctx.new_data()
+        if ctx.rank in (self.src, self.dst):
             self.content = draw(self.src, self.shape, self.dtype)
-        if t.rank == self.src:
-            self.sent = t.guarded(self.content, self.layout)
-        if t.rank == self.dst:
-            self.received = t.blank(self.shape, self.dtype, self.layout)
+        if ctx.rank == self.src:
+            self.sent = ctx.guarded(self.content, self.layout)
+        if ctx.rank == self.dst:
+            self.received = ctx.blank(self.shape, self.dtype, self.layout)
 
     def __str__(self) -> str:
         return f"{_data.label(self.dtype, self.shape)} from rank {self.src} to rank {self.dst}"
 
     def verify(self) -> None:
-        if self.t.rank == self.src:
-            self.t.holds(self.sent, f"the input of {self}")
-        if self.t.rank == self.dst:
-            self.t.holds(self.received, f"the message {self}", self.content)
+        if self.ctx.rank == self.src:
+            self.ctx.expect_memory(self.sent, f"the input of {self}")
+        if self.ctx.rank == self.dst:
+            self.ctx.expect_memory(self.received, f"the message {self}", self.content)
 
     def run(self) -> None:
-        t = self.t
-        if t.rank == self.src:
-            t.doing(f"send({self})")
-            t.comm.send(self.sent.array, self.dst)
-        elif t.rank == self.dst:
-            t.doing(f"recv({self})")
-            got = t.comm.recv(self.received.array, self.src)
-            t.require(got is self.received.array, "it didn't return the array that it filled")
+        ctx = self.ctx
+        if ctx.rank == self.src:
+            ctx.step(f"send({self})")
+            ctx.comm.send(self.sent.array, self.dst)
+        elif ctx.rank == self.dst:
+            ctx.step(f"recv({self})")
+            got = ctx.comm.recv(self.received.array, self.src)
+            ctx.expect(got is self.received.array, "it didn't return the array that it filled")
         self.verify()
 
     def post(self) -> Any:
-        """`isend` or `irecv`; None on other ranks."""
-        t = self.t
-        if t.rank not in (self.src, self.dst):
+        """Call `isend` or `irecv` and return its `Work`; None on the other ranks."""
+        ctx = self.ctx
+        if ctx.rank not in (self.src, self.dst):
             return None
-        t.doing(f"{'isend' if t.rank == self.src else 'irecv'}({self})")
-        if t.rank == self.src:
-            return t.comm.isend(self.sent.array, self.dst)
-        return t.comm.irecv(self.received.array, self.src)
+        ctx.step(f"{'isend' if ctx.rank == self.src else 'irecv'}({self})")
+        if ctx.rank == self.src:
+            return ctx.comm.isend(self.sent.array, self.dst)
+        return ctx.comm.irecv(self.received.array, self.src)
 
     def finish(self, work: Any) -> None:
         if work is not None:
-            self.t.doing(f"wait() for {self}")
+            self.ctx.step(f"wait() for {self}")
             got = work.wait()
-            wanted = self.received.array if self.t.rank == self.dst else None
-            self.t.require(got is wanted, "it didn't return what the blocking call would")
+            wanted = self.received.array if self.ctx.rank == self.dst else None
+            self.ctx.expect(got is wanted, "it didn't return what the blocking call would")
             self.verify()
 
 
-def exchange(t: Trial, messages: Sequence[Message]) -> None:
-    sends = [(m.sent.array, m.dst) for m in messages if m.src == t.rank]
-    recvs = [(m.received.array, m.src) for m in messages if m.dst == t.rank]
-    t.doing(f"exchange() of {len(sends)} sends and {len(recvs)} receives")
-    got = t.comm.exchange(sends, recvs)
+def exchange(ctx: Context, messages: Sequence[Message]) -> None:
+    sends = [(m.sent.array, m.dst) for m in messages if m.src == ctx.rank]
+    recvs = [(m.received.array, m.src) for m in messages if m.dst == ctx.rank]
+    ctx.step(f"exchange() of {len(sends)} sends and {len(recvs)} receives")
+    got = ctx.comm.exchange(sends, recvs)
     same = len(got) == len(recvs) and all(a is b for a, (b, _) in zip(got, recvs, strict=True))
-    t.require(same, "it didn't return the received arrays, in order")
+    ctx.expect(same, "it didn't return the received arrays, in order")
     for message in messages:
         message.verify()

@@ -54,7 +54,7 @@ class Rule:
     per_framework: bool
     ranks: int
     check: bool | None
-    ends: bool
+    ends_comm: bool
     host_order: bool
 
 
@@ -74,19 +74,22 @@ def rule(
     per_framework: bool = False,
     ranks: int = 1,
     check: bool | None = None,
-    ends: bool = False,
+    ends_comm: bool = False,
     host_order: bool = False,
 ) -> Callable[[Body], Body]:
-    """Declare `body(trial[, variant])`, whose docstring is the rule. Each variant is one case.
+    """Declare `body(context[, variant])`, whose docstring is the rule. Each variant is one case.
 
-    It needs `ranks` ranks, on a communicator made with `check`. `ends` says that it breaks or
-    closes that communicator, and `host_order` that it is not a portable program on NCCL.
+    The case needs at least `ranks` ranks, and runs on a communicator made with `check`. `ends_comm`
+    says that it breaks or closes that communicator. `host_order` says that it needs posted work to
+    progress independently, so it is skipped on stream-ordered backends such as NCCL.
     """
 
     def declare(body: Body) -> Body:
         text = " ".join((inspect.getdoc(body) or "").split())
         _RULES.append(
-            Rule(id, text, body, tuple(variants), per_framework, ranks, check, ends, host_order)
+            Rule(
+                id, text, body, tuple(variants), per_framework, ranks, check, ends_comm, host_order
+            )
         )
         return body
 

@@ -13,7 +13,7 @@ from anycomm.harness.operations import Array, Shape
 def values(
     key: Sequence[int], shape: Shape, dtype: str, reduction: str | None = None, size: int = 1
 ) -> Array:
-    """Random bits for data that is only moved; for a reduction, values that make it telling."""
+    """Random bits for data that is only moved; for a reduction, values that expose a wrong one."""
     rng = np.random.default_rng(key)
     kind, count = numpy_dtype(dtype), math.prod(shape)
     if dtype == "bool":
@@ -30,7 +30,7 @@ def values(
 
 
 def bound(terms: Sequence[Array], reduction: str | None) -> Array | None:
-    """How far each element of a reduction may be from the exact result; None if not at all."""
+    """The error allowed in each element of a reduction; None if the result must be exact."""
     dtype = terms[0].dtype
     if reduction not in ("sum", "prod", "avg") or dtype.kind in "biu":
         return None

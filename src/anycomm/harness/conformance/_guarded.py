@@ -1,4 +1,4 @@
-"""Arrays in any framework and layout, set among guard bytes that show a stray write."""
+"""Arrays in any framework and layout, surrounded by guard bytes that detect stray writes."""
 
 import math
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def _transposed(array: Any) -> Any:
 
 @cache
 def has_views(framework: str, device: Device, dtype: np.dtype[Any]) -> bool:
-    """A plugin's arrays may have none, and Paddle can't slice its wide unsigned dtypes."""
+    """Whether arrays can be sliced. A plugin's may not be, nor Paddle's wide unsigned dtypes."""
     array = _arrays.from_numpy(np.zeros(4, dtype), framework, device)
     try:
         array[1:3].reshape((2, 1))
@@ -50,8 +50,8 @@ def blank(shape: Shape, dtype: np.dtype[Any]) -> Array:
     return np.full(math.prod(shape) * dtype.itemsize, FILL, np.uint8).view(dtype).reshape(shape)
 
 
-class Guarded:
-    """`array`, in a framework, with a NumPy mirror of the whole allocation that it is a view of."""
+class GuardedArray:
+    """`array` is a view into a larger allocation, of which a NumPy copy is kept for comparison."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Guarded:
         self._mirror = blank((length + 2 * guard,), content.dtype)
         self._view(self._mirror)[...] = content
         self._base = _arrays.from_numpy(self._mirror, framework, device)
-        if not has_views(framework, device, content.dtype):  # then it can have no guards
+        if not has_views(framework, device, content.dtype):  # guard bytes need views
             self._view, self._start, self._mirror = (lambda base: base), 0, content.copy()
             self._base = _arrays.from_numpy(content, framework, device)
         self.array: Any = self._view(self._base)
@@ -81,7 +81,10 @@ class Guarded:
         return label(self.content.dtype.name, self.content.shape)
 
     def fault(self, expected: Array | None = None, tolerance: Array | None = None) -> str | None:
-        """How the memory differs from holding `expected`, by default what it was made with."""
+        """What is wrong with the array or its guard bytes, in words; None if nothing is.
+
+        `expected` defaults to the array's original content.
+        """
         now = _arrays.to_numpy(self._base)
         if expected is None:
             if changed := difference(self._view(now), self.content):
@@ -95,7 +98,7 @@ class Guarded:
             return f"had memory outside it written, at offset {offset} from its first element"
         return None
 
-    def scribble(self) -> None:
-        """Reuse the memory, as a caller may once a send is complete."""
+    def overwrite(self) -> None:
+        """Zero the memory, as a caller may once a send is complete."""
         zeros = _arrays.from_numpy(np.zeros_like(self._mirror), *self._where)
         _arrays.adapter_of(self._base).assign(self._base, zeros)

@@ -1,4 +1,4 @@
-"""One rank of `anycomm check`: runs the cases that the referee hands it."""
+"""One rank of `anycomm check`: runs the cases that the runner sends it."""
 
 import atexit
 import contextlib
@@ -17,15 +17,20 @@ import anycomm
 from anycomm import _arrays, _introspect
 from anycomm._device import Device
 from anycomm.harness.conformance import _catalog
-from anycomm.harness.conformance._link import STARTUP, Link, Message, is_echo
+from anycomm.harness.conformance._connection import (
+    STARTUP_TIMEOUT,
+    Payload,
+    RunnerConnection,
+    is_secondary,
+)
+from anycomm.harness.conformance._context import CaseState, Context, SkipError
 from anycomm.harness.conformance._plugins import load_plugins
-from anycomm.harness.conformance._trial import Record, SkipError, Trial
 from anycomm.plugin._registry import registry
 
 
 @contextlib.contextmanager
 def _importing() -> Iterator[None]:
-    """A framework's objects live for ever, and scanning them would take seconds in all."""
+    """Hide a framework's objects from the garbage collector, whose scans would add seconds."""
     gc.disable()
     try:
         yield
@@ -35,8 +40,8 @@ def _importing() -> Iterator[None]:
 
 
 class Worker:
-    def __init__(self, link: Link, settings: Message) -> None:
-        self._link, self._settings = link, settings
+    def __init__(self, runner: RunnerConnection, settings: Payload) -> None:
+        self._runner, self._settings = runner, settings
         self._frameworks = tuple(settings["frameworks"])
         self._cases = {case.id: case for case in _catalog.cases(self._frameworks)}
         self._shared: dict[bool | None, Any] = {}  # by `check`; building one can be slow
@@ -44,26 +49,26 @@ class Worker:
         self._imported: set[str] = set()
         self._unusable: dict[tuple[str, Device], str | None] = {}
 
-    def run(self, backend: str, id: str) -> Message:
-        case, record = self._cases[id], Record()
+    def run(self, backend: str, id: str) -> Payload:
+        case, state = self._cases[id], CaseState()
         rule, started = case.rule, False
         try:
-            trial = self._trial(backend, case, record)
+            context = self._context(backend, case, state)
             started = True
             unordered = "not a portable program on a backend that runs work in the order posted"
-            trial.skip_if(rule.host_order and trial.stream_ordered, unordered)
-            rule.body(trial, *case.arguments)
+            context.skip_if(rule.host_order and context.stream_ordered, unordered)
+            rule.body(context, *case.arguments)
         except SkipError as reason:
-            if record.wrong is None:
+            if state.failure is None:
                 return {"skipped": str(reason)}
         except Exception as error:
-            self.abandon(f"{record.doing} raised {error!r}")
-            return {"wrong": record.wrong, **_raised(record, error), "started": started}
-        return {"wrong": record.wrong}
+            self.abandon(f"{state.step} raised {error!r}")
+            return {"failure": state.failure, **_raised(state, error), "started": started}
+        return {"failure": state.failure}
 
-    def _trial(self, backend: str, case: _catalog.Case, record: Record) -> Trial:
+    def _context(self, backend: str, case: _catalog.Case, state: CaseState) -> Context:
         check = case.rule.check
-        record.doing = f"init({backend!r}, check={check})"
+        state.step = f"init({backend!r}, check={check})"
         if check not in self._shared:
             self._shared[check] = self._init(backend, check)
         comm = self._shared[check]
@@ -80,35 +85,35 @@ class Worker:
             return self._extra[-1]
 
         key = (self._settings["seed"], zlib.crc32(case.id.encode()))
-        return Trial(comm, self._link, record, key, framework, self._frameworks, load, init)
+        return Context(comm, self._runner, state, key, framework, self._frameworks, load, init)
 
     def _init(self, backend: str, check: bool | None) -> Any:
         first = backend not in self._imported
         if first:
-            self._link.note(f"the import of {backend}", STARTUP)
+            self._runner.report_step(f"the import of {backend}", STARTUP_TIMEOUT)
             self._imported.add(backend)
             with _importing(), contextlib.suppress(Exception):  # `init` reports it, on every rank
                 registry().backend(backend).factory()
-            self._link.gather()  # a slow import must not count against the deadline
-        self._link.note(f"init({backend!r}, check={check})", 60 if first else None)
+            self._runner.gather()  # a slow import must not count against the deadline
+        self._runner.report_step(f"init({backend!r}, check={check})", 60 if first else None)
         options = {name: self._settings[name] for name in ("timeout", "device")}
         return anycomm.init(backend, check=check, **options)
 
     def _load(self, device: Device, name: str) -> str | None:
         if (name, device) not in self._unusable:
-            self._link.note(f"the import of {name}", STARTUP)
+            self._runner.report_step(f"the import of {name}", STARTUP_TIMEOUT)
             reason = None
             try:
                 with _importing():
                     _arrays.adapter_named(name).empty((1,), "uint8", device)
             except Exception as error:
                 reason = f"{name} can't make arrays on {device.kind} here: {error!r:.150}"
-            self._unusable[name, device] = next(filter(None, self._link.gather(reason)), None)
+            self._unusable[name, device] = next(filter(None, self._runner.gather(reason)), None)
         return self._unusable[name, device]
 
-    def close(self, checks: list[bool | None]) -> Message:
-        record = Record("close()")
-        self._link.note(record.doing)
+    def close(self, checks: list[bool | None]) -> Payload:
+        state = CaseState("close()")
+        self._runner.report_step(state.step)
         try:
             while self._extra:
                 self._extra.pop().close()
@@ -117,11 +122,11 @@ class Worker:
                     self._shared.pop(check).close()
         except Exception as error:
             self.abandon(f"close() raised {error!r}")
-            return _raised(record, error)
+            return _raised(state, error)
         return {}
 
-    def abandon(self, reason: str) -> Message:
-        """Give up every communicator, which also frees the ranks that wait for this one."""
+    def abandon(self, reason: str) -> Payload:
+        """Abort and close every communicator, which also wakes the ranks that wait for this one."""
         for comm in [*self._extra, *self._shared.values()]:
             for step in (partial(comm.abort, reason), comm.close):
                 with contextlib.suppress(Exception):
@@ -131,30 +136,30 @@ class Worker:
         return {}
 
 
-def _raised(record: Record, error: Exception) -> Message:
-    text = f"{record.doing}: raised {type(error).__name__}: {error}"
+def _raised(state: CaseState, error: Exception) -> Payload:
+    text = f"{state.step}: raised {type(error).__name__}: {error}"
     if not isinstance(error, anycomm.CommError) or error.__cause__:
         text += "\n" + "".join(traceback.format_exception(error, limit=-6))
     unavailable = isinstance(error, anycomm.BackendUnavailableError)
     return {
         "raised": text.rstrip(),
-        "echo": is_echo(error),
+        "secondary": is_secondary(error),
         "unavailable": str(error) * unavailable,
     }
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the referee speaks for the job
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # only the runner reports Ctrl-C
     warnings.filterwarnings("ignore", module="paddle")
-    link = Link(introduce="--introduce" in sys.argv)
-    settings = link.order()
+    runner = RunnerConnection(introduce="--introduce" in sys.argv)
+    settings = runner.next_request()
     if settings is None:
         return
     load_plugins(settings["plugins"])
-    worker = Worker(link, settings)
-    link.reply(None)
-    while order := link.order():
-        link.reply(getattr(worker, order["do"])(*order["with"]))
+    worker = Worker(runner, settings)
+    runner.reply(None)
+    while request := runner.next_request():
+        runner.reply(getattr(worker, request["do"])(*request["with"]))
 
 
 if __name__ == "__main__":

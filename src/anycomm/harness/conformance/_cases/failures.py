@@ -15,183 +15,197 @@ from anycomm import (
 )
 from anycomm.harness.conformance._calls import Message
 from anycomm.harness.conformance._catalog import rule
-from anycomm.harness.conformance._trial import Trial
+from anycomm.harness.conformance._context import Context
 
-# Each is given whether this rank is the one that differs.
-MISMATCHES: dict[str, Callable[[Trial, bool], object]] = {
-    "operation": lambda t, odd: t.comm.barrier() if odd else t.comm.all_reduce(t.array()),
-    "length": lambda t, odd: t.comm.all_gather(t.array((2048 if odd else 1024,), "int64")),
-    "shape": lambda t, odd: t.comm.all_gather(t.array((2, 3) if odd else (3, 2))),
-    "dtype": lambda t, odd: t.comm.all_gather(t.array((4,), "int32" if odd else "float32")),
-    "root": lambda t, odd: t.comm.broadcast(t.array(), int(odd)),
-    "reduction": lambda t, odd: t.comm.all_reduce(t.array(), "max" if odd else "sum"),
-    "object": lambda t, odd: t.comm.all_gather_object(1) if odd else t.comm.all_gather(t.array()),
+# Each function takes the context and `odd`, which is true on the one rank whose call differs.
+MISMATCHES: dict[str, Callable[[Context, bool], object]] = {
+    "operation": lambda ctx, odd: ctx.comm.barrier() if odd else ctx.comm.all_reduce(ctx.array()),
+    "length": lambda ctx, odd: ctx.comm.all_gather(ctx.array((2048 if odd else 1024,), "int64")),
+    "shape": lambda ctx, odd: ctx.comm.all_gather(ctx.array((2, 3) if odd else (3, 2))),
+    "dtype": lambda ctx, odd: ctx.comm.all_gather(ctx.array((4,), "int32" if odd else "float32")),
+    "root": lambda ctx, odd: ctx.comm.broadcast(ctx.array(), int(odd)),
+    "reduction": lambda ctx, odd: ctx.comm.all_reduce(ctx.array(), "max" if odd else "sum"),
+    "object": lambda ctx, odd: (
+        ctx.comm.all_gather_object(1) if odd else ctx.comm.all_gather(ctx.array())
+    ),
 }
 
 
-def _needs_meeting(t: Trial) -> None:
-    shared = t.on_host and _introspect.one_host(t.comm)
-    t.skip_if(not shared, "promised only for host calls among ranks that share memory")
+def _needs_shared_memory(ctx: Context) -> None:
+    shared = ctx.on_host and _introspect.one_host(ctx.comm)
+    ctx.skip_if(not shared, "promised only for host calls among ranks that share memory")
 
 
-def _blames(t: Trial, error: CommError | None, rank: int, words: str = "") -> None:
+def _expect_blamed(ctx: Context, error: CommError | None, rank: int, words: str = "") -> None:
     if error is not None:
-        t.require(
+        ctx.expect(
             error.ranks == (rank,), f"the error blames ranks {error.ranks}, not {rank}: {error}"
         )
-        t.require(words in str(error), f"the error lacks {words!r}: {error}")
+        ctx.expect(words in str(error), f"the error lacks {words!r}: {error}")
 
 
-def _close_after_failure(t: Trial) -> None:
-    """For a failure that only some ranks have raised: `close` may be where the rest learn of it."""
-    t.link.gather()
-    t.doing("close() after another rank's failure")
+def _close_after_failure(ctx: Context) -> None:
+    """Close after a failure that only some ranks have raised. The others may raise it here."""
+    ctx.runner.gather()
+    ctx.step("close() after another rank's failure")
     with contextlib.suppress(CommError):
-        t.comm.close()
+        ctx.comm.close()
 
 
-def _is_broken(t: Trial) -> None:
-    t.raises(CommError, "barrier() on a broken communicator", t.comm.barrier)
+def _expect_broken(ctx: Context) -> None:
+    ctx.expect_raises(CommError, "barrier() on a broken communicator", ctx.comm.barrier)
 
 
-@rule("failure.mismatch", MISMATCHES, ranks=2, check=True, ends=True)
-def mismatch(t: Trial, kind: str) -> None:
+@rule("failure.mismatch", MISMATCHES, ranks=2, check=True, ends_comm=True)
+def mismatch(ctx: Context, kind: str) -> None:
     """With `check=True`, ranks that disagree all raise `MismatchError` at that call. Later calls
     raise at once, and `close` returns."""
     call = f"a call in which the last rank differs in its {kind}"
-    error = t.raises(MismatchError, call, lambda: MISMATCHES[kind](t, t.rank == t.last))
-    t.require(error is None or error.ranks, "the error blames no rank")
-    _is_broken(t)
+    error = ctx.expect_raises(
+        MismatchError, call, lambda: MISMATCHES[kind](ctx, ctx.rank == ctx.last)
+    )
+    ctx.expect(error is None or error.ranks, "the error blames no rank")
+    _expect_broken(ctx)
 
 
-@rule("failure.mismatch_default", ranks=2, ends=True)
-def mismatch_default(t: Trial) -> None:
+@rule("failure.mismatch_default", ranks=2, ends_comm=True)
+def mismatch_default(ctx: Context) -> None:
     """By default, on one host, a mismatch in a blocking call is raised before any data moves."""
-    _needs_meeting(t)
-    length = 8 if t.rank == t.last else 4
-    x, out = t.source()(t.rank, (length,), "int32"), t.blank((t.size, length), "int32")
+    _needs_shared_memory(ctx)
+    length = 8 if ctx.rank == ctx.last else 4
+    x, out = ctx.new_data()(ctx.rank, (length,), "int32"), ctx.blank((ctx.size, length), "int32")
     call = f"all_gather(int32[{length}]) among ranks with other lengths"
-    t.raises(MismatchError, call, lambda: t.comm.all_gather(t.guarded(x).array, out=out.array))
-    t.holds(out, "out")
+    ctx.expect_raises(
+        MismatchError, call, lambda: ctx.comm.all_gather(ctx.guarded(x).array, out=out.array)
+    )
+    ctx.expect_memory(out, "out")
 
 
-@rule("failure.mismatch_later", ranks=2, check=False, ends=True)
-def mismatch_later(t: Trial) -> None:
+@rule("failure.mismatch_later", ranks=2, check=False, ends_comm=True)
+def mismatch_later(ctx: Context) -> None:
     """With `check=False`, a mismatch is raised by `close` at the latest."""
 
     def go_on() -> None:
-        MISMATCHES["dtype"](t, t.rank == t.last)
-        t.comm.close()
+        MISMATCHES["dtype"](ctx, ctx.rank == ctx.last)
+        ctx.comm.close()
 
-    t.raises(MismatchError, "all_gather() of float32 against int32, then close()", go_on)
+    ctx.expect_raises(MismatchError, "all_gather() of float32 against int32, then close()", go_on)
 
 
-@rule("failure.message", ("length", "dtype"), ranks=2, ends=True)
-def message(t: Trial, kind: str) -> None:
+@rule("failure.message", ("length", "dtype"), ranks=2, ends_comm=True)
+def message(ctx: Context, kind: str) -> None:
     """On one host, a receive into an array of the wrong length or dtype raises `MismatchError`, and
     writes nothing."""
-    _needs_meeting(t)
-    sent = t.guarded(t.source()(0, (4,), "float32"))
-    out = t.blank((8,), "float32") if kind == "length" else t.blank((4,), "int32")
-    if t.rank == 0:
-        t.doing("send(float32[4]) to a receive that differs")
+    _needs_shared_memory(ctx)
+    sent = ctx.guarded(ctx.new_data()(0, (4,), "float32"))
+    out = ctx.blank((8,), "float32") if kind == "length" else ctx.blank((4,), "int32")
+    if ctx.rank == 0:
+        ctx.step("send(float32[4]) to a receive that differs")
         with contextlib.suppress(MismatchError):  # the send may be over before the receive begins
-            t.comm.send(sent.array, 1)
-    elif t.rank == 1:
-        t.raises(MismatchError, f"recv({out}) of float32[4]", lambda: t.comm.recv(out.array, 0))
-        t.holds(out, "out")
-    _close_after_failure(t)
+            ctx.comm.send(sent.array, 1)
+    elif ctx.rank == 1:
+        ctx.expect_raises(
+            MismatchError, f"recv({out}) of float32[4]", lambda: ctx.comm.recv(out.array, 0)
+        )
+        ctx.expect_memory(out, "out")
+    _close_after_failure(ctx)
 
 
-@rule("failure.timeout", ("barrier", "recv", "wait"), ranks=2, ends=True)
-def timeout(t: Trial, call: str) -> None:
+@rule("failure.timeout", ("barrier", "recv", "wait"), ranks=2, ends_comm=True)
+def timeout(ctx: Context, call: str) -> None:
     """A call whose peer doesn't come raises `CommTimeoutError`, which names that rank."""
-    t.skip_if(call != "barrier" and t.stream_ordered, "the call is only enqueued on this backend")
-    t.doing("barrier()")
-    t.comm.barrier()
-    t.link.gather()
+    ctx.skip_if(
+        call != "barrier" and ctx.stream_ordered, "the call is only enqueued on this backend"
+    )
+    ctx.step("barrier()")
+    ctx.comm.barrier()
+    ctx.runner.gather()
     attempts: dict[str, Callable[[], object]] = {
-        "barrier": lambda: t.comm.barrier(timeout=0.15),
-        "recv": lambda: t.comm.recv(t.array(), t.last, timeout=0.15),
-        "wait": lambda: t.comm.all_reduce(t.array(), async_op=True).wait(timeout=0.15),
+        "barrier": lambda: ctx.comm.barrier(timeout=0.15),
+        "recv": lambda: ctx.comm.recv(ctx.array(), ctx.last, timeout=0.15),
+        "wait": lambda: ctx.comm.all_reduce(ctx.array(), async_op=True).wait(timeout=0.15),
     }
-    if t.rank == 0:  # alone, so that no verdict depends on how fast another rank arrives
-        error = t.raises(CommTimeoutError, f"{call}(timeout=0.15), alone", attempts[call])
+    if ctx.rank == 0:  # only rank 0 calls, so the result doesn't depend on timing
+        error = ctx.expect_raises(CommTimeoutError, f"{call}(timeout=0.15), alone", attempts[call])
         if error is not None:
-            named = t.last in error.ranks and 0 not in error.ranks
-            t.require(named, f"the error blames ranks {error.ranks}: {error}")
-        _is_broken(t)
-    _close_after_failure(t)
+            named = ctx.last in error.ranks and 0 not in error.ranks
+            ctx.expect(named, f"the error blames ranks {error.ranks}: {error}")
+        _expect_broken(ctx)
+    _close_after_failure(ctx)
 
 
-@rule("failure.abort", ranks=2, ends=True)
-def abort(t: Trial) -> None:
+@rule("failure.abort", ranks=2, ends_comm=True)
+def abort(ctx: Context) -> None:
     """`abort` makes the ranks that wait raise `RemoteError`, with its rank and its reason."""
-    if t.rank == t.last:
-        t.hear("never", [0], 0.02)
-        t.doing("abort()")
-        t.comm.abort("out of cheese")
+    if ctx.rank == ctx.last:
+        ctx.wait_for("never", [0], 0.02)
+        ctx.step("abort()")
+        ctx.comm.abort("out of cheese")
     else:
-        error = t.raises(RemoteError, "barrier() while a rank aborts", t.comm.barrier)
-        _blames(t, error, t.last, "out of cheese")
-    _is_broken(t)
-    t.link.gather()
+        error = ctx.expect_raises(RemoteError, "barrier() while a rank aborts", ctx.comm.barrier)
+        _expect_blamed(ctx, error, ctx.last, "out of cheese")
+    _expect_broken(ctx)
+    ctx.runner.gather()
 
 
-@rule("failure.exception", ranks=2, ends=True)
-def exception(t: Trial) -> None:
+@rule("failure.exception", ranks=2, ends_comm=True)
+def exception(ctx: Context) -> None:
     """An exception that leaves a `with` block reaches the others as `RemoteError`, with its
     traceback."""
-    if t.rank == 0:
-        t.doing("an exception inside `with comm`")
-        with contextlib.suppress(KeyError), t.comm:
+    if ctx.rank == 0:
+        ctx.step("an exception inside `with comm`")
+        with contextlib.suppress(KeyError), ctx.comm:
             raise KeyError("no such layer")
     else:
-        error = t.raises(
-            RemoteError, "recv_object() from a rank that raises", lambda: t.comm.recv_object(0)
+        error = ctx.expect_raises(
+            RemoteError, "recv_object() from a rank that raises", lambda: ctx.comm.recv_object(0)
         )
-        _blames(t, error, 0, 'raise KeyError("no such layer")')
+        _expect_blamed(ctx, error, 0, 'raise KeyError("no such layer")')
 
 
-@rule("failure.refused", ("argument", "unpicklable"), ranks=2, ends=True)
-def refused(t: Trial, kind: str) -> None:
+@rule("failure.refused", ("argument", "unpicklable"), ranks=2, ends_comm=True)
+def refused(ctx: Context, kind: str) -> None:
     """If one rank alone refuses a collective and carries on, the others raise `RemoteError`. Its
     next call is not paired with theirs."""
-    odd = t.rank == t.last
+    odd = ctx.rank == ctx.last
 
     def call(bad: bool) -> None:
         if kind == "argument":
-            t.comm.all_reduce(t.array(), "mean" if bad else "sum")
+            ctx.comm.all_reduce(ctx.array(), "mean" if bad else "sum")
         else:
-            t.comm.all_gather_object(threading.Lock() if bad else 1)
+            ctx.comm.all_gather_object(threading.Lock() if bad else 1)
 
     if odd:
-        t.raises(
+        ctx.expect_raises(
             (TypeError, ValueError, pickle.PicklingError),
             f"a call with a bad {kind}",
             lambda: call(True),
         )
-        t.raises(CommError, "the call after a refused one", lambda: call(False))
+        ctx.expect_raises(CommError, "the call after a refused one", lambda: call(False))
     else:
-        _blames(
-            t, t.raises(RemoteError, "a call that one rank refuses", lambda: call(False)), t.last
+        _expect_blamed(
+            ctx,
+            ctx.expect_raises(RemoteError, "a call that one rank refuses", lambda: call(False)),
+            ctx.last,
         )
 
 
-@rule("failure.closed", ranks=2, ends=True)
-def closed(t: Trial) -> None:
+@rule("failure.closed", ranks=2, ends_comm=True)
+def closed(ctx: Context) -> None:
     """What a rank sent before it closed still arrives. Waiting for more raises `PeerLostError`."""
-    last_words = Message(t, 0, 1, (100,))
-    if t.rank == 1:
-        t.hear("sent", [0], 0.03)
-    last_words.run()
-    t.link.tell("sent")
-    if t.rank == 1:
+    last_message = Message(ctx, 0, 1, (100,))
+    if ctx.rank == 1:
+        ctx.wait_for("sent", [0], 0.03)
+    last_message.run()
+    ctx.runner.publish("sent")
+    if ctx.rank == 1:
         call = "recv_object() from a rank that has closed"
-        _blames(t, t.raises(PeerLostError, call, lambda: t.comm.recv_object(0)), 0)
-        t.link.tell("over")
-    elif t.rank != 0:
-        t.hear("over", [1])
-    t.doing("close()")
+        _expect_blamed(
+            ctx, ctx.expect_raises(PeerLostError, call, lambda: ctx.comm.recv_object(0)), 0
+        )
+        ctx.runner.publish("over")
+    elif ctx.rank != 0:
+        ctx.wait_for("over", [1])
+    ctx.step("close()")
     with contextlib.suppress(PeerLostError):
-        t.comm.close()
+        ctx.comm.close()

@@ -6,26 +6,26 @@ from anycomm._dtypes import reductions_of
 from anycomm.harness.conformance._calls import Call, Message, block_of, exchange
 from anycomm.harness.conformance._cases import objects
 from anycomm.harness.conformance._catalog import rule
-from anycomm.harness.conformance._trial import Trial
+from anycomm.harness.conformance._context import Context
 from anycomm.harness.operations import OPERATIONS
 
 STEPS = 40
 
 
-def _collective(t: Trial, rng: random.Random, own: random.Random) -> Call:
-    name, dtype = rng.choice(list(OPERATIONS)), rng.choice(t.dtypes)
-    block = block_of(t, name, int(2 ** rng.uniform(0, 18)), dtype)
-    reduction, root = rng.choice(reductions_of(dtype)), rng.randrange(t.size)
-    # What ranks needn't agree on is drawn by each for itself.
-    strided = t.on_host and t.has_views(dtype) and own.random() < 0.2
+def _collective(ctx: Context, rng: random.Random, own: random.Random) -> Call:
+    name, dtype = rng.choice(list(OPERATIONS)), rng.choice(ctx.dtypes)
+    block = block_of(ctx, name, int(2 ** rng.uniform(0, 18)), dtype)
+    reduction, root = rng.choice(reductions_of(dtype)), rng.randrange(ctx.size)
+    # Each rank draws its own layout and form of `out`, since the ranks needn't agree on them.
+    strided = ctx.on_host and ctx.has_views(dtype) and own.random() < 0.2
     layout = "stepped" if strided else "contiguous"
     out = own.choice(("given", "none"))
-    return Call(t, name, block, dtype, reduction, root=root, out=out, layouts=(layout, layout))
+    return Call(ctx, name, block, dtype, reduction, root=root, out=out, layouts=(layout, layout))
 
 
-def _step(t: Trial, rng: random.Random, own: random.Random, pending: list[Call]) -> None:
+def _step(ctx: Context, rng: random.Random, own: random.Random, pending: list[Call]) -> None:
     def message(src: int, dst: int) -> Message:
-        return Message(t, src, dst, (int(2 ** rng.uniform(0, 16)),), rng.choice(t.dtypes))
+        return Message(ctx, src, dst, (int(2 ** rng.uniform(0, 16)),), rng.choice(ctx.dtypes))
 
     kinds = {
         "blocking": 8,
@@ -38,28 +38,28 @@ def _step(t: Trial, rng: random.Random, own: random.Random, pending: list[Call])
     }
     match rng.choices(list(kinds), list(kinds.values()))[0]:
         case "blocking":
-            _collective(t, rng, own).run()
+            _collective(ctx, rng, own).run()
         case "async":
-            pending.append(_collective(t, rng, own).start())
+            pending.append(_collective(ctx, rng, own).start())
         case "exchange":
-            exchange(t, [message(*rng.choices(t.ranks, k=2)) for _ in range(rng.randint(1, 6))])
-        case "send" if t.size > 1:
-            message(*rng.sample(t.ranks, 2)).run()
+            exchange(ctx, [message(*rng.choices(ctx.ranks, k=2)) for _ in range(rng.randint(1, 6))])
+        case "send" if ctx.size > 1:
+            message(*rng.sample(ctx.ranks, 2)).run()
         case "object":
-            call, root = rng.choice(objects.CALLS), rng.randrange(t.size)
+            call, root = rng.choice(objects.CALLS), rng.randrange(ctx.size)
             length = int(2 ** rng.uniform(0, 15))
-            objects.deliver_plain(t, call, lambda src, dst: f"{src}>{dst}" * length, root)
+            objects.deliver_plain(ctx, call, lambda src, dst: f"{src}>{dst}" * length, root)
         case "uneven":
-            move = rng.choice((objects.gather_uneven, objects.swap_uneven))
-            move(t, rng.choice(list(objects.UNEVEN.values())))
+            move = rng.choice((objects.all_gather_uneven, objects.all_to_all_uneven))
+            move(ctx, rng.choice(list(objects.UNEVEN.values())))
         case _:
-            t.doing("barrier()")
-            t.comm.barrier()
+            ctx.step("barrier()")
+            ctx.comm.barrier()
 
 
-def _run(world: Trial, sub: Trial | None = None) -> None:
+def _run(world: Context, sub: Context | None = None) -> None:
     pick, own = random.Random(str(world.key)), random.Random(f"{world.key} {world.rank}")
-    scripts = [(t, random.Random(f"{t.key} steps")) for t in (world, sub) if t]
+    scripts = [(ctx, random.Random(f"{ctx.key} steps")) for ctx in (world, sub) if ctx]
     pending: list[Call] = []
     for _ in range(STEPS):
         _step(*pick.choice(scripts), own, pending)
@@ -71,25 +71,25 @@ def _run(world: Trial, sub: Trial | None = None) -> None:
 
 
 @rule("program.random", "123")
-def checked(t: Trial, variant: str) -> None:
+def checked(ctx: Context, variant: str) -> None:
     """A random program of mixed calls, blocking and async, agrees with the reference throughout."""
-    _run(t)
+    _run(ctx)
 
 
 @rule("program.unchecked", "12", check=False)
-def unchecked(t: Trial, variant: str) -> None:
+def unchecked(ctx: Context, variant: str) -> None:
     """A random program agrees with the reference under `check=False`."""
-    _run(t)
+    _run(ctx)
 
 
 @rule("program.checked", check=True)
-def strict(t: Trial) -> None:
+def strict(ctx: Context) -> None:
     """A random program agrees with the reference under `check=True`."""
-    _run(t)
+    _run(ctx)
 
 
 @rule("program.groups", ranks=2)
-def groups(t: Trial) -> None:
+def groups(ctx: Context) -> None:
     """A random program on a communicator and a subgroup, by turns, agrees with the reference."""
-    with t.split(t.rank // 3, -t.rank) as sub:
-        _run(t, sub)
+    with ctx.split(ctx.rank // 3, -ctx.rank) as sub:
+        _run(ctx, sub)

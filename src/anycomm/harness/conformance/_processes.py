@@ -1,4 +1,4 @@
-"""The referee's hold on a set of ranks: gives them an order, and notices if they hang or die."""
+"""The runner's rank processes: starts them, sends them requests, and detects hangs and crashes."""
 
 import contextlib
 import json
@@ -17,31 +17,31 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any, Protocol
 
 from anycomm._launch import spawn
-from anycomm.harness.conformance._link import STARTUP, VARIABLE, Message, read, write
+from anycomm.harness.conformance._connection import STARTUP_TIMEOUT, VARIABLE, Payload, read, write
 
 
-class LostError(Exception):
-    """The ranks hung or died, and take no more orders."""
+class RanksLostError(Exception):
+    """The ranks hung or died, and accept no more requests."""
 
-    def __init__(self, message: str, replies: dict[int, Any], place: str) -> None:
+    def __init__(self, message: str, replies: dict[int, Any], step: str) -> None:
         super().__init__(message)
         self.replies = replies
-        """Those that had arrived, by rank."""
-        self.place = place
-        """The last note of the first rank that had not replied."""
+        """The replies that had arrived, by rank."""
+        self.step = step
+        """The last step reported by the first rank that had not replied."""
 
 
-class _Processes(Protocol):
+class _Job(Protocol):
     def poll(self) -> int | None: ...
     def kill(self) -> None: ...
 
 
-def patience_for(timeout: float) -> float:
-    """How long ranks may be silent: long enough for their own deadline to speak first."""
+def hang_timeout_for(timeout: float) -> float:
+    """Seconds of silence that count as a hang: longer than `timeout`, so that it raises first."""
     return timeout * 1.25 + 2
 
 
-class Crew:
+class Processes:
     """Runs `argv` on `size` new ranks or, if `joined`, as rank 0 of a launcher's job."""
 
     def __init__(
@@ -55,61 +55,65 @@ class Crew:
     ) -> None:
         self.size, self._joined = size, joined
         self._key = secrets.token_hex(16)
-        self._events: queue.SimpleQueue[tuple[int, Message | None]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[tuple[int, Payload | None]] = queue.SimpleQueue()
         self._connections: dict[int, Connection] = {}
         self._listeners: list[socket.socket] = []
-        self._doing = ["starting"] * size
-        self._due = [time.monotonic() + STARTUP] * size
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `end`)
+        self._steps = ["starting"] * size
+        self._deadlines = [time.monotonic() + STARTUP_TIMEOUT] * size
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `kill`)
         self._log_start = 0
-        name = f"anycomm-referee-{secrets.token_hex(8)}"
+        name = f"anycomm-runner-{secrets.token_hex(8)}"
         self._listen(socket.AF_UNIX, f"\0{name}")
         env = {**os.environ, **(env or {}), VARIABLE: json.dumps({"name": name, "key": self._key})}
-        self._processes: _Processes
+        self._job: _Job
         if joined:  # MPICH hands a rank its connection as an open descriptor
-            self._processes = subprocess.Popen(argv, env=env, close_fds=False)
+            self._job = subprocess.Popen(argv, env=env, close_fds=False)
         else:
-            self._processes = spawn.start(
+            self._job = spawn.start(
                 list(argv), size, mpi=mpi, env=env, stdout=self._log, stderr=self._log
             )
 
-    def ask(self, order: Message, patience: float) -> list[Any]:
-        """Each rank's reply. A rank may be silent for `patience` seconds, or as its notes say."""
+    def request(self, request: Payload, hang_timeout: float) -> list[Any]:
+        """Send `request` to every rank, and return the replies in rank order.
+
+        Raises `RanksLostError` if a rank dies, or if all are silent for `hang_timeout` seconds. A
+        rank may extend that time when it reports a step.
+        """
         replies: dict[int, Any] = {}
         while len(self._connections) < self.size:
-            self._next(replies)
+            self._next_event(replies)
         self._log_start = os.fstat(self._log.fileno()).st_size
-        self._due = [time.monotonic() + patience] * self.size
-        self._doing = ["the start of the case"] * self.size
-        self._to_all({"order": order, "patience": patience})
+        self._deadlines = [time.monotonic() + hang_timeout] * self.size
+        self._steps = ["the start of the case"] * self.size
+        self._send_to_all({"request": request, "hang_timeout": hang_timeout})
         while len(replies) < self.size:
-            rank, message = self._next(replies)
+            rank, message = self._next_event(replies)
             if "reply" in message:
                 replies[rank] = message["reply"]
-                self._due[rank] = time.monotonic() + patience
-                self._to_all({"finished": rank}, but=replies)
+                self._deadlines[rank] = time.monotonic() + hang_timeout
+                self._send_to_all({"finished": rank}, skip=replies)
             else:
-                self._to_all({**message, "rank": rank}, but=replies)
+                self._send_to_all({**message, "rank": rank}, skip=replies)
         return [replies[rank] for rank in range(self.size)]
 
-    def dismiss(self) -> None:
-        """Let the ranks end in their own way."""
-        self._to_all({"order": None, "patience": 30})
+    def shutdown(self) -> None:
+        """Ask the ranks to exit, and kill those that don't."""
+        self._send_to_all({"request": None, "hang_timeout": 30})
         self._wait(30)
-        self.end()
+        self.kill()
 
-    def end(self) -> None:
-        if self._processes.poll() is None:
-            self._processes.kill()
+    def kill(self) -> None:
+        if self._job.poll() is None:
+            self._job.kill()
             self._wait(30)
         for listener in self._listeners:
             with contextlib.suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)  # closing alone doesn't wake `accept`
             listener.close()
-        self._hang_up()
+        self._disconnect()
         self._log.close()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         for connection in self._connections.values():
             sock = socket.socket(fileno=os.dup(connection.fileno()))
             with sock, contextlib.suppress(OSError):
@@ -117,38 +121,41 @@ class Crew:
 
     def _wait(self, seconds: float) -> int | None:
         deadline = time.monotonic() + seconds
-        while (status := self._processes.poll()) is None and time.monotonic() < deadline:
+        while (status := self._job.poll()) is None and time.monotonic() < deadline:
             time.sleep(0.01)
         return status
 
-    def _to_all(self, message: Message, but: Any = ()) -> None:
+    def _send_to_all(self, message: Payload, skip: Any = ()) -> None:
         for rank, connection in list(self._connections.items()):
-            if rank not in but:
-                with contextlib.suppress(OSError):  # its reader reports the death
+            if rank not in skip:
+                # The connection's reader thread reports a dead rank.
+                with contextlib.suppress(OSError):
                     write(connection, message)
 
-    def _next(self, replies: dict[int, Any]) -> tuple[int, Message]:
+    def _next_event(self, replies: dict[int, Any]) -> tuple[int, Payload]:
         while True:
             try:
                 rank, message = self._events.get(timeout=0.1)
             except queue.Empty:
-                if self._processes.poll() is not None:
-                    raise self._lost("crashed: the ranks ended", replies) from None
-                if time.monotonic() > max(self._due):
+                if self._job.poll() is not None:
+                    raise self._lost_error("crashed: the ranks ended", replies) from None
+                if time.monotonic() > max(self._deadlines):
                     busy = (rank for rank in range(self.size) if rank not in replies)
-                    places = "; ".join(f"rank {rank} in {self._doing[rank]}" for rank in busy)
-                    raise self._lost(f"hung: {places}", replies, crashed=False) from None
+                    steps = "; ".join(f"rank {rank} in {self._steps[rank]}" for rank in busy)
+                    raise self._lost_error(f"hung: {steps}", replies, crashed=False) from None
                 continue
             if message is None:
-                raise self._lost(f"crashed: rank {rank} died in {self._doing[rank]}", replies)
+                raise self._lost_error(f"crashed: rank {rank} died in {self._steps[rank]}", replies)
             if "hello" in message:
                 self._connections[rank] = message["hello"]
             return rank, message
 
-    def _lost(self, what: str, replies: dict[int, Any], crashed: bool = True) -> LostError:
+    def _lost_error(
+        self, what: str, replies: dict[int, Any], crashed: bool = True
+    ) -> RanksLostError:
         status = self._wait(0.2 * crashed)
         if crashed and status is None and not self._joined:
-            self._hang_up()  # ends the survivors, so that the job has a status
+            self._disconnect()  # the surviving ranks then exit, which gives the job an exit status
             status = self._wait(3)
         if status:
             number = -status if status < 0 else status - 128
@@ -158,9 +165,9 @@ class Crew:
         output = os.pread(self._log.fileno(), min(end - self._log_start, 6000), self._log_start)
         if text := output.replace(b"\0", b"").decode(errors="replace").strip():
             what += f"\nThe ranks printed:\n{text}"
-        self.end()
-        busy = (doing for rank, doing in enumerate(self._doing) if rank not in replies)
-        return LostError(what, replies, next(busy, ""))
+        self.kill()
+        busy = (step for rank, step in enumerate(self._steps) if rank not in replies)
+        return RanksLostError(what, replies, next(busy, ""))
 
     def _listen(self, family: socket.AddressFamily, address: Any) -> socket.socket:
         listener = socket.socket(family)
@@ -193,13 +200,13 @@ class Crew:
                 write(connection, {"host": host, "port": port, "key": self._key})
                 return
             rank = first["rank"]
-            self._doing[rank] = "starting, and waiting for the other ranks"
+            self._steps[rank] = "starting, and waiting for the other ranks"
             self._events.put((rank, {"hello": connection}))
             while True:
                 message = read(connection)
-                if "note" in message:
-                    self._doing[rank] = message["note"]
-                    self._due[rank] = time.monotonic() + message["patience"]
+                if "step" in message:
+                    self._steps[rank] = message["step"]
+                    self._deadlines[rank] = time.monotonic() + message["hang_timeout"]
                 else:
                     self._events.put((rank, message))
         if rank is not None:

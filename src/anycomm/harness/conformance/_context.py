@@ -1,4 +1,4 @@
-"""What a case works with on one rank: a communicator, data, and a place to record what is wrong."""
+"""The context of a case on one rank: its communicator, test data and expectations."""
 
 import contextlib
 import dataclasses
@@ -12,8 +12,8 @@ from anycomm import _arrays, _introspect
 from anycomm._device import Device
 from anycomm._dtypes import DTYPES, numpy_dtype
 from anycomm.harness.conformance import _data
-from anycomm.harness.conformance._guarded import Guarded, blank, has_views
-from anycomm.harness.conformance._link import Link
+from anycomm.harness.conformance._connection import RunnerConnection
+from anycomm.harness.conformance._guarded import GuardedArray, blank, has_views
 from anycomm.harness.operations import Array, Shape
 
 Errors = type[Exception] | tuple[type[Exception], ...]
@@ -24,11 +24,11 @@ class SkipError(Exception):
 
 
 @dataclass
-class Record:
-    """One rank's account of a case."""
+class CaseState:
+    """The step that this rank has reached in a case, and its first failed expectation."""
 
-    doing: str = "the start of the case"
-    wrong: str | None = None
+    step: str = "the start of the case"
+    failure: str | None = None
 
 
 @cache
@@ -42,19 +42,19 @@ def dtypes_of(framework: str, device: Device) -> tuple[str, ...]:
 
 
 @dataclass
-class Trial:
+class Context:
     comm: Any
-    link: Link
-    record: Record
+    runner: RunnerConnection
+    state: CaseState
     key: tuple[int, ...]
     """Seeds the data. Equal on the ranks of `comm`."""
     framework: str
     frameworks: tuple[str, ...]
-    """All that the run covers."""
+    """All the frameworks that the run covers."""
     load: Callable[[str], str | None]
     """Imports a framework on every rank, or gives the reason why it can't be used."""
     init: Callable[..., Any]
-    """Another communicator on this backend. Call it before anything that can fail."""
+    """Opens another communicator on this backend. Call it before anything that can fail."""
     _serial: list[int] = field(default_factory=lambda: [0])
 
     @property
@@ -103,21 +103,21 @@ class Trial:
     def needs_views(self) -> None:
         self.skip_if(not self.has_views(), f"{self.framework} has no views")
 
-    def using(self, framework: str) -> "Trial":
+    def with_framework(self, framework: str) -> "Context":
         if reason := self.load(framework):
             raise SkipError(reason)
         return dataclasses.replace(self, framework=framework)
 
-    def on(self, comm: Any, salt: int) -> "Trial":
-        """This trial on another communicator, with data of its own."""
+    def with_comm(self, comm: Any, salt: int) -> "Context":
+        """This context on another communicator, with different data."""
         return dataclasses.replace(self, comm=comm, key=(*self.key, salt), _serial=[0])
 
     @contextlib.contextmanager
-    def split(self, color: int, key: int | None = None) -> Iterator["Trial"]:
-        self.doing(f"split({color}, {key})")
+    def split(self, color: int, key: int | None = None) -> Iterator["Context"]:
+        self.step(f"split({color}, {key})")
         with self.comm.split(color, key) as comm:
-            yield self.on(comm, 1000 * self.serial() + abs(color))
-            self.doing("close() of a subgroup")
+            yield self.with_comm(comm, 1000 * self.serial() + abs(color))
+            self.step("close() of a subgroup")
 
     # Data. All ranks of `comm` must draw it in the same order.
 
@@ -125,8 +125,8 @@ class Trial:
         self._serial[0] += 1
         return self._serial[0]
 
-    def source(self) -> Callable[..., Array]:
-        """Fresh data: `source(rank, shape, dtype, reduction)` is the same wherever it is called."""
+    def new_data(self) -> Callable[..., Array]:
+        """A new generator `draw(rank, shape, dtype, reduction)`, which is the same on all ranks."""
         key = (*self.key, self.serial())
 
         def draw(rank: int, shape: Shape, dtype: str, reduction: str | None = None) -> Array:
@@ -135,45 +135,47 @@ class Trial:
 
         return draw
 
-    def guarded(self, content: Array, layout: str = "contiguous") -> Guarded:
+    def guarded(self, content: Array, layout: str = "contiguous") -> GuardedArray:
         aligned = self._serial[0] % 2 == 0
-        return Guarded(content, self.framework, self.comm.device, layout, aligned=aligned)
+        return GuardedArray(content, self.framework, self.comm.device, layout, aligned=aligned)
 
-    def blank(self, shape: Shape, dtype: str, layout: str = "contiguous") -> Guarded:
+    def blank(self, shape: Shape, dtype: str, layout: str = "contiguous") -> GuardedArray:
         return self.guarded(blank(shape, numpy_dtype(dtype)), layout)
 
     def array(self, shape: Shape = (4,), dtype: str = "float32") -> Any:
         """An array whose values don't matter."""
         return self.blank(shape, dtype).array
 
-    # Findings. A wrong value doesn't stop the case, so that the ranks stay in step.
+    # Expectations. A failed one doesn't stop the case, so that the ranks stay in step.
 
-    def doing(self, call: str, patience: float | None = None) -> None:
-        if self.size != self.link.size or self.rank != self.link.rank:
+    def step(self, call: str, hang_timeout: float | None = None) -> None:
+        """Name the next call, for the report of a failure, hang or crash."""
+        if self.size != self.runner.size or self.rank != self.runner.rank:
             call += f" as rank {self.rank} of a subgroup of {self.size}"
-        self.record.doing = call
-        self.link.note(call, patience)
+        self.state.step = call
+        self.runner.report_step(call, hang_timeout)
 
-    def require(self, condition: object, problem: str) -> bool:
-        if not condition and self.record.wrong is None:
-            self.record.wrong = f"{self.record.doing}: {problem}"
+    def expect(self, condition: object, problem: str) -> bool:
+        if not condition and self.state.failure is None:
+            self.state.failure = f"{self.state.step}: {problem}"
         return bool(condition)
 
-    def equal(self, got: object, expected: object, what: str = "the result") -> None:
+    def expect_equal(self, got: object, expected: object, what: str = "the result") -> None:
         if type(got) is not type(expected) or got != expected:
-            self.require(False, f"{what} is {got!r:.200}, expected {expected!r:.200}")
+            self.expect(False, f"{what} is {got!r:.200}, expected {expected!r:.200}")
 
-    def holds(
+    def expect_memory(
         self,
-        guarded: Guarded,
+        guarded: GuardedArray,
         what: str,
         expected: Array | None = None,
         tolerance: Array | None = None,
     ) -> None:
+        """Check an array that the case made: its values, and that its guard bytes are intact."""
         fault = guarded.fault(expected, tolerance)
-        self.require(fault is None, f"{what} {fault}")
+        self.expect(fault is None, f"{what} {fault}")
 
-    def matches(
+    def expect_array(
         self,
         array: Any,
         expected: Array,
@@ -182,28 +184,28 @@ class Trial:
         *,
         device: str | None = None,
     ) -> None:
-        """For an array that the call made."""
-        if not self.require(array is not None, f"{what} is None"):
+        """Check an array that the call made: its framework, device and values."""
+        if not self.expect(array is not None, f"{what} is None"):
             return
-        self.equal(_arrays.framework_of(array), self.framework, f"the framework of {what}")
+        self.expect_equal(_arrays.framework_of(array), self.framework, f"the framework of {what}")
         found = _arrays.describe(array).device
-        self.equal(str(found), str(device or self.comm.device), f"the device of {what}")
+        self.expect_equal(str(found), str(device or self.comm.device), f"the device of {what}")
         fault = _data.difference(_arrays.to_numpy(array), expected, tolerance)
-        self.require(fault is None, f"{what} {fault}")
+        self.expect(fault is None, f"{what} {fault}")
 
-    def raises(self, errors: Errors, call: str, action: Callable[[], object]) -> Any:
-        """The error, or None if there was none. One of another type ends the case."""
-        self.doing(call)
+    def expect_raises(self, errors: Errors, call: str, action: Callable[[], object]) -> Any:
+        """Run `action` and return its error; None if it raised none. Other types end the case."""
+        self.step(call)
         try:
             action()
         except errors as error:
             return error
         names = [kind.__name__ for kind in (errors if isinstance(errors, tuple) else (errors,))]
-        self.require(False, f"it returned, and should have raised {' or '.join(names)}")
+        self.expect(False, f"it returned, and should have raised {' or '.join(names)}")
         return None
 
-    # The side channel, for a trial on all the ranks.
+    # The side channel through the runner. Only for a context whose `comm` has all the ranks.
 
-    def hear(self, topic: str, ranks: list[int], seconds: float = math.inf) -> list[int]:
-        """Which of those ranks have told `topic`. Makes no call on any communicator."""
-        return list(self.link.hear(topic, ranks, seconds))
+    def wait_for(self, topic: str, ranks: list[int], seconds: float = math.inf) -> list[int]:
+        """Wait for `ranks` to publish `topic`, and return those that did. Uses no communicator."""
+        return list(self.runner.wait_for(topic, ranks, seconds))

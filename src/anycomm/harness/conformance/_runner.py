@@ -1,4 +1,4 @@
-"""Runs the chosen cases on each backend, and turns the ranks' accounts into results."""
+"""Runs the chosen cases on each backend, and turns the ranks' replies into results."""
 
 import dataclasses
 import importlib.util
@@ -13,8 +13,8 @@ from typing import Any
 from anycomm._errors import BackendUnavailableError
 from anycomm.harness.conformance import _catalog
 from anycomm.harness.conformance._catalog import Case
-from anycomm.harness.conformance._crew import Crew, LostError, patience_for
-from anycomm.harness.conformance._link import STARTUP, Message
+from anycomm.harness.conformance._connection import STARTUP_TIMEOUT, Payload
+from anycomm.harness.conformance._processes import Processes, RanksLostError, hang_timeout_for
 from anycomm.harness.conformance._results import Result
 from anycomm.plugin import BackendInfo
 from anycomm.plugin._registry import registry
@@ -28,7 +28,7 @@ _WORKER = (sys.executable, "-P", "-m", f"{__package__}._worker")
 class Settings:
     ranks: int = 2
     joined: bool = False
-    """This process is rank 0 of a launcher's job, whose other ranks are in `follow`."""
+    """This process is rank 0 of a launcher's job. The other ranks call `run_nonzero_rank`."""
     device: str | None = None
     arrays: tuple[str, ...] = ()
     """The frameworks to cover; all that are installed if empty."""
@@ -46,7 +46,7 @@ class Settings:
         return {(self.device or info.memory[0]).partition(":")[0] for info in backends}
 
     def frameworks(self, backends: Sequence[BackendInfo]) -> list[str]:
-        """Those that the run covers, NumPy first."""
+        """The array frameworks that the run covers, NumPy first."""
         kinds = self.kinds(backends)
         found = [
             entry.name
@@ -76,11 +76,11 @@ def _installed(type_name: str) -> bool:
     return module in sys.modules or importlib.util.find_spec(module) is not None
 
 
-def follow() -> int:
-    """Be a rank other than 0 under a launcher.
+def run_nonzero_rank() -> int:
+    """Run the cases as a rank other than 0 under a launcher, and return the exit status.
 
-    The cases run in a child, as on rank 0. A launcher that saw this process crash would end the
-    job before the referee had named the case.
+    They run in a child process, as on rank 0. If this process itself crashed, the launcher would
+    end the job before the runner could report which case crashed.
     """
     if subprocess.call([*_WORKER, "--introduce"], close_fds=False) == 0:
         return 0
@@ -88,46 +88,46 @@ def follow() -> int:
     return 1
 
 
-class Referee:
-    """Keeps one set of ranks for as long as they last. Use it in a `with` block."""
+class Runner:
+    """Runs cases on one set of ranks, restarted after a hang or crash. Use it in a `with` block."""
 
     def __init__(self, backends: Sequence[BackendInfo], settings: Settings) -> None:
         self.settings = settings
         self._backends = backends
         self._frameworks = settings.frameworks(backends)
         self.cases = _catalog.cases(self._frameworks)
-        self._declared = {
+        self._user_skips = {
             case.id: reason
             for pattern, reason in reversed(settings.skips)
             for case in _catalog.matching(pattern, self.cases)
         }
-        self._crew: Crew | None = None
+        self._processes: Processes | None = None
         self._job_ended: str | None = None
         self._started: set[str] = set()
-        self._given_up: dict[str, str] = {}
+        self._skip_remaining: dict[str, str] = {}
         self._failures: dict[str, int] = {}
 
-    def __enter__(self) -> "Referee":
+    def __enter__(self) -> "Runner":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None and self.settings.joined and not (self._crew or self._job_ended):
+        if kind is None and self.settings.joined and not (self._processes or self._job_ended):
             self._start()  # the other ranks are waiting, although no case has needed them
         if kind in (None, BackendUnavailableError):
-            self.dismiss()
-        elif self._crew:
-            self._crew.end()
+            self.shutdown()
+        elif self._processes:
+            self._processes.kill()
 
-    def dismiss(self) -> str:
-        """End the ranks. Gives what went wrong in closing any communicators that were left."""
-        if self._crew is None:
+    def shutdown(self) -> str:
+        """Close the remaining communicators and stop the ranks. Returns the error text, if any."""
+        if self._processes is None:
             return ""
         try:
-            fault = _faults(self._ask("close", [None, False, True]))
-        except LostError as error:
+            fault = _failure_text(self._call_workers("close", [None, False, True]))
+        except RanksLostError as error:
             return str(error)
-        self._crew.dismiss()
-        self._crew = None
+        self._processes.shutdown()
+        self._processes = None
         return fault
 
     def applicable(self, *, huge: bool) -> list[Case]:
@@ -147,25 +147,25 @@ class Referee:
             return dataclasses.replace(result, status="skipped", message=reason)
         began = time.monotonic()
         try:
-            if self._crew is None:
+            if self._processes is None:
                 self._start()
             began = time.monotonic()
-            replies = self._ask("run", backend, case.id)
+            replies = self._call_workers("run", backend, case.id)
             self._started.add(backend)
-            if not _faults(replies) and (last or case.rule.ends):
+            if not _failure_text(replies) and (last or case.rule.ends_comm):
                 # A failure breaks every communicator in the process, so all are built anew.
                 everything = last or _catalog.area_of(case.id) == "failure"
-                closed = self._ask(
+                closed = self._call_workers(
                     "close", [None, False, True] if everything else [case.rule.check]
                 )
-                replies = closed if _faults(closed) else replies
-            if message := _faults(replies):
-                self._ask("abandon", f"{case.id} failed")
-        except LostError as error:
+                replies = closed if _failure_text(closed) else replies
+            if message := _failure_text(replies):
+                self._call_workers("abandon", f"{case.id} failed")
+        except RanksLostError as error:
             replies = [error.replies.get(rank) or {} for rank in range(self.settings.ranks)]
-            message = "\n".join(filter(None, [_faults(replies, echoes=False), str(error)]))
-            # Or each of its cases would take the whole timeout to fail.
-            started = backend in self._started or not error.place.startswith(_STARTING)
+            message = "\n".join(filter(None, [_failure_text(replies, secondary=False), str(error)]))
+            # Skip the rest of a backend that can't start, or each case would wait out the timeout.
+            started = backend in self._started or not error.step.startswith(_STARTING)
             replies[0] = {**replies[0], "started": started}
             if self.settings.joined:
                 self._job_ended = f"not run: the job ended in {case.id} on {backend}"
@@ -173,54 +173,54 @@ class Referee:
         if reason := next(filter(None, (reply.get("unavailable") for reply in replies)), None):
             if self.settings.named:
                 raise BackendUnavailableError(reason)
-            self._given_up[backend] = reason
+            self._skip_remaining[backend] = reason
         reason = reason or next(filter(None, (reply.get("skipped") for reply in replies)), None)
-        if backend in self._given_up or (reason and not message):
+        if backend in self._skip_remaining or (reason and not message):
             return dataclasses.replace(result, status="skipped", message=reason or "")
         if not message:
             return result
         self._failures[backend] = count = self._failures.get(backend, 0) + 1
         if count == self.settings.max_failures:
-            self._given_up[backend] = f"not run: stopped after {count} failed"
+            self._skip_remaining[backend] = f"not run: stopped after {count} failed"
         elif any(reply.get("started") is False for reply in replies):
-            self._given_up[backend] = f"not run: init failed in {case.id}"
+            self._skip_remaining[backend] = f"not run: init failed in {case.id}"
         rerun = self.settings.rerun(backend, case.id)
         return dataclasses.replace(result, status="failed", message=message, rerun=rerun)
 
     def _reason_to_skip(self, backend: str, case: Case) -> str | None:
-        if case.id in self._declared:
-            return self._declared[case.id]
+        if case.id in self._user_skips:
+            return self._user_skips[case.id]
         if self.settings.ranks < case.rule.ranks:
             return f"needs {case.rule.ranks} ranks"
-        return self._job_ended or self._given_up.get(backend)
+        return self._job_ended or self._skip_remaining.get(backend)
 
     def _start(self) -> None:
         settings = self.settings
         argv = [*_WORKER, *["--introduce"] * (settings.joined and settings.ranks > 1)]
         mpi = any(info.needs_mpirun for info in self._backends)
-        self._crew = Crew(argv, settings.ranks, mpi=mpi, joined=settings.joined)
-        order = {**dataclasses.asdict(settings), "frameworks": self._frameworks}
-        self._order(order, STARTUP)
+        self._processes = Processes(argv, settings.ranks, mpi=mpi, joined=settings.joined)
+        request = {**dataclasses.asdict(settings), "frameworks": self._frameworks}
+        self._request(request, STARTUP_TIMEOUT)
 
-    def _ask(self, do: str, *arguments: Any) -> list[Message]:
-        return self._order({"do": do, "with": arguments}, patience_for(self.settings.timeout))
+    def _call_workers(self, do: str, *arguments: Any) -> list[Payload]:
+        return self._request({"do": do, "with": arguments}, hang_timeout_for(self.settings.timeout))
 
-    def _order(self, order: Message, patience: float) -> list[Message]:
-        assert self._crew
+    def _request(self, request: Payload, hang_timeout: float) -> list[Payload]:
+        assert self._processes
         try:
-            return self._crew.ask(order, patience)
-        except LostError:
-            self._crew = None
+            return self._processes.request(request, hang_timeout)
+        except RanksLostError:
+            self._processes = None
             raise
 
 
-def _faults(replies: Sequence[Message], *, echoes: bool = True) -> str:
-    """What went wrong on the first few ranks. Errors that only echo another rank's come last."""
+def _failure_text(replies: Sequence[Payload], *, secondary: bool = True) -> str:
+    """The first few ranks' failures. Errors caused by another rank show only if there is no other."""
     ranked = list(enumerate(replies))
-    found = [(rank, reply["wrong"]) for rank, reply in ranked if reply.get("wrong")]
+    found = [(rank, reply["failure"]) for rank, reply in ranked if reply.get("failure")]
     raised = [(rank, reply) for rank, reply in ranked if "raised" in reply]
-    found += [(rank, reply["raised"]) for rank, reply in raised if not reply["echo"]]
-    if echoes and not found:
+    found += [(rank, reply["raised"]) for rank, reply in raised if not reply["secondary"]]
+    if secondary and not found:
         found = [(rank, reply["raised"]) for rank, reply in raised]
     alike: dict[str, list[str]] = {}
     for rank, text in found:
