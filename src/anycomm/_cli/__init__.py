@@ -10,7 +10,7 @@ import anycomm
 from anycomm._cli.backends import backends
 from anycomm._cli.bench import bench
 from anycomm._cli.check import check
-from anycomm._cli.common import UsageError, fail, speaks_for_another_host
+from anycomm._cli.common import UsageError, fail, reports_for_its_host
 from anycomm._cli.doctor import doctor
 from anycomm._cli.report import compare, report
 from anycomm._cli.run import run
@@ -47,16 +47,18 @@ def main() -> NoReturn:
         fail(str(error), 2)
     except anycomm.BackendUnavailableError as error:
         # One that names ranks came from `init`, so rank 0 has it too.
-        fail(str(error), 2, every_rank=not error.ranks and speaks_for_another_host())
+        fail(str(error), 2, every_rank=not error.ranks and reports_for_its_host())
     except anycomm.CommError as error:
         fail(f"{type(error).__name__}: {error}", 1, every_rank=True)
     except (KeyboardInterrupt, typer.Abort):
         status = 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit complains again
+        # Otherwise the flush at exit reports the broken pipe again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
     except Exception as error:
-        # Known by shape: the parser's errors are click's or typer's own, by version.
+        # Recognised by a method, since the parser's errors are click's classes or typer's own,
+        # depending on the version.
         if not hasattr(error, "format_message"):
             raise
         context = getattr(error, "ctx", None)

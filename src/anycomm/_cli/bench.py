@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from anycomm.harness.bench import Settings
     from anycomm.harness.bench._output import Output
 
-_GRACE = 3.0  # seconds for rank 0 to save and speak, before another's exit ends the job
+_GRACE = 3.0  # seconds for rank 0 to save and report before another rank's exit ends the job
 
 
 def _panel(name: str) -> Any:
@@ -99,7 +99,7 @@ def bench(
     if status is None:
         output = Output(Look(bw_unit, raw, stats), layout != "table", json, csv) if first else None
         names = [info.name for info in backends]
-        status = _be_a_rank(names, backend is None, settings, output, min_busbw)
+        status = _run_as_rank(names, backend is None, settings, output, min_busbw)
     raise typer.Exit(status)
 
 
@@ -117,7 +117,7 @@ def _check_output(layout: str, unit: str, min_busbw: float | None, settings: "Se
 
 
 def _check_files(json: Path | None, csv: Path | None) -> None:
-    """Now, and not after an hour of measuring."""
+    """Check that the output files can be written before measuring, which may take an hour."""
     from anycomm.harness.results import is_stream
 
     if json and csv and json.resolve() == csv.resolve():
@@ -127,7 +127,7 @@ def _check_files(json: Path | None, csv: Path | None) -> None:
             raise UsageError(f"can't write {path}: it is a folder; name a file")
         if not path.parent.is_dir():
             raise UsageError(f"can't write {path}: there is no folder {path.parent}")
-        replaced = not is_stream(path)  # by a draft beside it
+        replaced = not is_stream(path)  # through a temporary file in the same folder
         needed = [path] * path.exists() + [path.resolve().parent] * replaced
         if not all(os.access(each, os.W_OK) for each in needed):
             raise UsageError(f"can't write {path}: permission denied")
@@ -143,7 +143,7 @@ def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _be_a_rank(
+def _run_as_rank(
     names: list[str],
     optional: bool,
     settings: "Settings",
@@ -151,7 +151,7 @@ def _be_a_rank(
     min_busbw: float | None,
 ) -> int:
     from anycomm.harness.bench._session import SetupError
-    from anycomm.harness.bench._sweep import fill
+    from anycomm.harness.bench._sweep import run_into
     from anycomm.harness.bench._verdicts import failures
     from anycomm.harness.results import Run
 
@@ -159,7 +159,7 @@ def _be_a_rank(
     _on_stop(_interrupt)
     try:
         try:
-            fill(run, names, settings, output.advance if output else None, optional=optional)
+            run_into(run, names, settings, output.advance if output else None, optional=optional)
         finally:
             _on_stop(signal.SIG_IGN)
     except SetupError as error:

@@ -116,7 +116,7 @@ def _run(
     from anycomm.harness.conformance import _render
 
     console, results = Console(highlight=False), []
-    # A launcher's pseudo-terminal passes for the real thing even when the output goes to a file.
+    # A launcher's pseudo-terminal looks like a terminal even when the output goes to a file.
     quiet = runner.settings.joined or not console.is_terminal
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=quiet) as progress:

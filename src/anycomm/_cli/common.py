@@ -16,7 +16,7 @@ from anycomm.plugin._hooks import BackendInfo, Launch
 from anycomm.plugin._registry import registry, why_unavailable
 
 # These end the whole job as soon as one rank fails.
-_IMPATIENT = ("openmpi", "torchrun", "paddle")
+_FAIL_FAST_LAUNCHERS = ("openmpi", "torchrun", "paddle")
 
 
 class UsageError(Exception):
@@ -28,15 +28,16 @@ def fail(message: str, status: int, *, every_rank: bool = False) -> NoReturn:
     rank = _launch().rank
     if rank == 0:
         print(f"anycomm: {message}", file=sys.stderr)
-    elif every_rank or let_rank_0_finish():  # if it has not ended the job, the error is ours alone
+    # If the job is still running after the wait, rank 0 didn't have this error.
+    elif every_rank or let_rank_0_finish():
         print(f"anycomm: rank {rank}: {message}", file=sys.stderr)
     sys.exit(status)
 
 
 def let_rank_0_finish() -> bool:
-    """Before a failing exit: wait for rank 0's, if ours would have the launcher cut it short."""
+    """Delay a failing exit that would get rank 0 killed before it reports. True if delayed."""
     launch = _launch()
-    if launch.rank == 0 or launch.launcher not in _IMPATIENT:
+    if launch.rank == 0 or launch.launcher not in _FAIL_FAST_LAUNCHERS:
         return False
     if "mpi4py.MPI" in sys.modules:  # then MPI_Finalize does the waiting
         return False
@@ -44,8 +45,11 @@ def let_rank_0_finish() -> bool:
     return True
 
 
-def speaks_for_another_host() -> bool:
-    """Whether this rank must itself say what its host lacks, as rank 0's host may have it."""
+def reports_for_its_host() -> bool:
+    """Whether this is the first rank of a host, in a job that may span several.
+
+    Such a rank reports a missing backend itself, because rank 0's host may have that backend.
+    """
     launch = _launch()
     local = launch.address is not None and is_loopback(launch.address[0])
     return not (local or launch.local_size == launch.size or launch.local_rank)
@@ -59,7 +63,7 @@ def _launch() -> Launch:
 
 
 def choose_backends(option: str | None, device: str | None) -> list[BackendInfo]:
-    """Those that `--backend` names, else all that this job can use on that device."""
+    """The backends that `--backend` names, or else all that this job can use on `device`."""
     if device is not None and not re.fullmatch(r"cpu|(?!cpu:)[a-z][a-z0-9_]*(:\d+)?", device):
         raise UsageError(f"--device takes cpu, cuda or kind:N, not {device!r}")
     if option is not None:

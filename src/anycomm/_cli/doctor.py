@@ -58,10 +58,10 @@ def doctor(
     doctor_view.show(diagnosis, console)
     if rank == 0 and json_file:
         json_file.write_text(json.dumps(doctor_view.to_json(diagnosis), indent=2) + "\n")
-    refused = any(trial.status == "unavailable" for trial in diagnosis.trials)
+    refused = any(result.status == "unavailable" for result in diagnosis.results)
     if diagnosis.healthy:
         return
-    if rank != 0 and not diagnosis.met and not refused:  # there may be no rank 0 to speak
+    if rank != 0 and not diagnosis.all_joined and not refused:  # rank 0 may be missing
         doctor_view.show_problems(diagnosis, Console(highlight=False, stderr=True))
     let_rank_0_finish()
     raise typer.Exit(2 if refused else 1)

@@ -46,20 +46,20 @@ def report(
     """Turn saved results into one HTML page that works offline, or into JSON or CSV."""
     from rich.console import Console
 
-    from anycomm.harness.report import _terminal, _words, write_report
+    from anycomm.harness.report import _format, _terminal, write_report
 
     if output is None and json is None and csv is None:
         output = "report.html"
     try:
         found = write_report(files, output, json=json, csv=csv, title=title, op=op, ranks=ranks)
     except (ValueError, ImportError) as error:
-        raise UsageError(_words.printable(str(error))) from None
+        raise UsageError(_format.printable(str(error))) from None
     outputs = [path for path in (output, json, csv) if path is not None]
     errors = Console(stderr=True)
     out = errors if {"-", "/dev/stdout"} & set(outputs) else Console()
     _terminal.show_findings(found, out, errors)
     if written := [path for path in outputs if path != "-"]:
-        _terminal.say(out, f"wrote {', '.join(written)}")
+        _terminal.print_line(out, f"wrote {', '.join(written)}")
 
 
 def compare(
@@ -82,7 +82,7 @@ def compare(
     from rich.console import Console
 
     from anycomm.harness import report as reports
-    from anycomm.harness.report import _terminal, _words
+    from anycomm.harness.report import _format, _terminal
 
     try:
         percent = float(threshold.strip().removesuffix("%"))
@@ -91,7 +91,7 @@ def compare(
     try:
         found = reports.compare(old, new, threshold=percent, op=op, ranks=ranks)
     except ValueError as error:
-        raise UsageError(_words.printable(str(error))) from None
+        raise UsageError(_format.printable(str(error))) from None
     failed = not found.passed or (require_all and bool(found.missing))
     _terminal.show_comparison(
         found, Console(), Console(stderr=True), everything=everything, failed=failed

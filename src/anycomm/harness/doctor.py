@@ -20,11 +20,11 @@ _NOT_COMPARED = ("ANYCOMM_TOKEN", "ANYCOMM_JOB", "ANYCOMM_ADDR", "NCCL_HOSTID")
 
 
 class Facts(NamedTuple):
-    """One rank's account of itself."""
+    """What one rank reports about its host and software."""
 
     rank: int
     host: str
-    place: str
+    host_key: str
     """Equal for ranks that can share memory."""
     cores: frozenset[int]
     backends: tuple[str, ...]
@@ -32,7 +32,7 @@ class Facts(NamedTuple):
     variables: dict[str, str]
 
 
-class Trial(NamedTuple):
+class BackendResult(NamedTuple):
     """The preflight on one backend."""
 
     backend: str
@@ -46,18 +46,18 @@ class Diagnosis(NamedTuple):
     launcher: str
     size: int
     ranks: list[Facts]
-    """Every rank's, or only this one's if the ranks never met."""
-    trials: list[Trial]
+    """Every rank's facts, or only this rank's if the ranks could not connect."""
+    results: list[BackendResult]
     findings: dict[Finding, list[int]]
     """Each with the ranks that it concerns."""
 
     @property
-    def met(self) -> bool:
+    def all_joined(self) -> bool:
         return len(self.ranks) == self.size
 
     @property
     def healthy(self) -> bool:
-        statuses = {trial.status for trial in self.trials}
+        statuses = {result.status for result in self.results}
         fatal = any(finding.fatal for finding in self.findings)
         return "passed" in statuses and not statuses & {"failed", "unavailable"} and not fatal
 
@@ -74,48 +74,51 @@ def diagnose(
     launch = detect()
     ranks = [_facts(launch.rank, backends)]
     seen = {launch.rank: probe(launch, launch.local_size not in (None, launch.size))}
-    trials: list[Trial] = []
-    # Ranks may differ in what they have installed, so they first meet on what all of them have.
+    results: list[BackendResult] = []
+    # Ranks may have different backends installed, so first connect on one that all of them have.
     for first in backends if named else [None]:
         try:
             with anycomm.init(first, timeout=timeout, device=device) as comm:
                 everyone = comm.all_gather_object(ranks[0])
-                several_hosts = len({facts.place for facts in everyone}) > 1
+                several_hosts = len({facts.host_key for facts in everyone}) > 1
                 seen = dict(enumerate(comm.all_gather_object(probe(launch, several_hosts))))
         except anycomm.CommError as error:
-            trials.append(_failure(first or "start-up", named, error))
-            if trials[-1].status == "failed":
+            results.append(_failure(first or "start-up", named, error))
+            if results[-1].status == "failed":
                 break
         else:
-            ranks, trials = everyone, list(_trials(everyone, named, device, timeout, progress))
+            ranks, results = (
+                everyone,
+                list(_test_backends(everyone, named, device, timeout, progress)),
+            )
             break
     findings: dict[Finding, list[int]] = defaultdict(list)
     for rank, found in seen.items():
         for finding in found:
             findings[finding].append(rank)
-    return Diagnosis(launch.launcher, launch.size, ranks, trials, {**findings, **_compare(ranks)})
+    return Diagnosis(launch.launcher, launch.size, ranks, results, {**findings, **_compare(ranks)})
 
 
-def usual(tables: Sequence[dict[str, str]]) -> dict[str, str | None]:
+def majority(tables: Sequence[dict[str, str]]) -> dict[str, str | None]:
     """For each key, the value that most ranks have; None if most have none."""
     keys = dict.fromkeys(key for table in tables for key in table)
     return {key: Counter(table.get(key) for table in tables).most_common(1)[0][0] for key in keys}
 
 
-def _trials(
+def _test_backends(
     ranks: Sequence[Facts],
     named: bool,
     device: str | None,
     timeout: float,
     progress: Callable[[str], None],
-) -> Iterator[Trial]:
-    several_hosts = len({facts.place for facts in ranks}) > 1
+) -> Iterator[BackendResult]:
+    several_hosts = len({facts.host_key for facts in ranks}) > 1
     lost = False
     for name in dict.fromkeys(name for facts in ranks for name in facts.backends):
         if lost:
-            yield Trial(name, "skipped", "a rank was lost before its turn")
+            yield BackendResult(name, "skipped", "a rank was lost before its turn")
         elif several_hosts and not named and _reaches_one_host(name):
-            yield Trial(name, "skipped", "it reaches one host, and the job spans more")
+            yield BackendResult(name, "skipped", "it reaches one host, and the job spans more")
         else:
             progress(name)
             try:
@@ -125,12 +128,14 @@ def _trials(
                 lost = isinstance(error, anycomm.PeerLostError)
                 yield _failure(name, named, error)
             else:
-                yield Trial(name, "passed", devices=report.devices)
+                yield BackendResult(name, "passed", devices=report.devices)
 
 
-def _failure(name: str, named: bool, error: anycomm.CommError) -> Trial:
+def _failure(name: str, named: bool, error: anycomm.CommError) -> BackendResult:
     refused = named and isinstance(error, anycomm.BackendUnavailableError)
-    return Trial(name, "unavailable" if refused else "failed", f"{type(error).__name__}: {error}")
+    return BackendResult(
+        name, "unavailable" if refused else "failed", f"{type(error).__name__}: {error}"
+    )
 
 
 def _reaches_one_host(name: str) -> bool:
@@ -155,21 +160,21 @@ def _facts(rank: int, backends: Sequence[str]) -> Facts:
 
 
 def _compare(ranks: Sequence[Facts]) -> dict[Finding, list[int]]:
-    """What shows only with all ranks side by side."""
+    """Problems that show only when the ranks are compared: versions, and shared cores."""
     findings: dict[Finding, list[int]] = defaultdict(list)
-    for name, common in usual([facts.versions for facts in ranks]).items():
+    for name, common in majority([facts.versions for facts in ranks]).items():
         for facts in ranks:
             if (own := facts.versions.get(name)) != common:
                 cause = f"{name} is {own or 'absent'}, but {common or 'absent'} on other ranks"
                 fix = "install the same version on every host"
                 findings[Finding("versions", cause, fix)].append(facts.rank)
-    places = defaultdict(list)
+    hosts = defaultdict(list)
     for facts in ranks:
-        places[facts.place].append(facts)
-    for together in places.values():
-        cores = len(frozenset().union(*(facts.cores for facts in together)))
-        if len(together) > cores:
-            cause = f"{len(together)} ranks share {cores} core{'s' * (cores > 1)} on one host"
+        hosts[facts.host_key].append(facts)
+    for same_host in hosts.values():
+        cores = len(frozenset().union(*(facts.cores for facts in same_host)))
+        if len(same_host) > cores:
+            cause = f"{len(same_host)} ranks share {cores} core{'s' * (cores > 1)} on one host"
             finding = Finding("launcher", cause, "for speed, start at most one rank a core")
-            findings[finding] += [facts.rank for facts in together]
+            findings[finding] += [facts.rank for facts in same_host]
     return findings

@@ -1,4 +1,4 @@
-"""What can be seen to be wrong with a job's surroundings from one rank, without communicating."""
+"""Checks of a job's environment that one rank can make without communicating."""
 
 import errno
 import mmap

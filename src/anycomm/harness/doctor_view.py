@@ -9,14 +9,14 @@ from rich.text import Text
 
 from anycomm._control.faults import name_ranks
 from anycomm._control.rendezvous_server import spans
-from anycomm.harness.doctor import Diagnosis, usual
+from anycomm.harness.doctor import Diagnosis, majority
 
 _STYLES = {"passed": "green", "skipped": "dim", "failed": "bold red", "unavailable": "bold red"}
 
 
 def show(diagnosis: Diagnosis, console: Console) -> None:
-    size, hosts = diagnosis.size, len({facts.place for facts in diagnosis.ranks})
-    where = f" on {hosts} host{'s' * (hosts > 1)}" if diagnosis.met else ", not all seen"
+    size, hosts = diagnosis.size, len({facts.host_key for facts in diagnosis.ranks})
+    where = f" on {hosts} host{'s' * (hosts > 1)}" if diagnosis.all_joined else ", not all seen"
     console.print(f"{size} rank{'s' * (size > 1)}{where}; launcher: {diagnosis.launcher}\n")
     console.print(_ranks(diagnosis))
     console.print()
@@ -24,19 +24,19 @@ def show(diagnosis: Diagnosis, console: Console) -> None:
         ("versions", [facts.versions for facts in diagnosis.ranks]),
         ("variables", [facts.variables for facts in diagnosis.ranks]),
     ):
-        if items := [_item(name, value) for name, value in usual(tables).items() if value]:
+        if items := [_item(name, value) for name, value in majority(tables).items() if value]:
             console.print(Text(f"{label}: {', '.join(items)}"), soft_wrap=True)
     console.print()
     show_problems(diagnosis, console)
 
 
 def show_problems(diagnosis: Diagnosis, console: Console) -> None:
-    """The part that matters. Lines are not wrapped, so that they can be searched and copied."""
-    width = max(len(trial.backend) for trial in diagnosis.trials)
-    for trial in diagnosis.trials:
-        status = (trial.status, _STYLES[trial.status])
-        detail = f": {trial.message}" if trial.message else ""
-        console.print(Text.assemble(f"{trial.backend:{width}}  ", status, detail), soft_wrap=True)
+    """Each backend's status and the findings, unwrapped so that they can be searched and copied."""
+    width = max(len(result.backend) for result in diagnosis.results)
+    for result in diagnosis.results:
+        status = (result.status, _STYLES[result.status])
+        detail = f": {result.message}" if result.message else ""
+        console.print(Text.assemble(f"{result.backend:{width}}  ", status, detail), soft_wrap=True)
     for finding, ranks in diagnosis.findings.items():
         level = ("fault", "bold red") if finding.fatal else ("warning", "yellow")
         body = f" ({finding.area}, {name_ranks(ranks)}): {finding.cause}\n  fix: {finding.fix}"
@@ -70,8 +70,8 @@ def to_json(diagnosis: Diagnosis) -> dict[str, Any]:
             for facts in diagnosis.ranks
         ],
         "backends": [
-            {"backend": trial.backend, "status": trial.status, "message": trial.message}
-            for trial in diagnosis.trials
+            {"backend": result.backend, "status": result.status, "message": result.message}
+            for result in diagnosis.results
         ],
         "findings": [
             {**finding._asdict(), "ranks": ranks} for finding, ranks in diagnosis.findings.items()
@@ -80,7 +80,9 @@ def to_json(diagnosis: Diagnosis) -> dict[str, Any]:
 
 
 def _devices(diagnosis: Diagnosis, rank: int) -> list[str]:
-    return list(dict.fromkeys(trial.devices[rank] for trial in diagnosis.trials if trial.devices))
+    return list(
+        dict.fromkeys(result.devices[rank] for result in diagnosis.results if result.devices)
+    )
 
 
 def _item(name: str, value: str | None) -> str:
@@ -92,7 +94,7 @@ def _item(name: str, value: str | None) -> str:
 def _ranks(diagnosis: Diagnosis) -> Table:
     """Ranks that are alike share a row, so that the odd one stands out among hundreds."""
     tables = [{**facts.versions, **facts.variables} for facts in diagnosis.ranks]
-    common = usual(tables)
+    common = majority(tables)
     rows = defaultdict(list)
     for facts, own in zip(diagnosis.ranks, tables, strict=True):
         odd = [

@@ -62,7 +62,7 @@ class Operation:
         return (size, *block) if self.stacked_output else block
 
     def blocks(self, size: int) -> int:
-        """The number of blocks in S, the size that bandwidth is reckoned from."""
+        """The number of blocks in S, nccl-tests' name for the size that bandwidth is based on."""
         return size if self.stacked_input or self.stacked_output else 1
 
     def expected(self, inputs: Sequence[Array], where: Where) -> Array | None:

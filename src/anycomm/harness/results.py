@@ -12,7 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TextIO
 
 from anycomm.harness import _records
-from anycomm.harness.statistics import ENOUGH, Interval, Ratio, paired_ratio, unpaired_ratio
+from anycomm.harness.statistics import (
+    MIN_OBSERVATIONS,
+    Interval,
+    Ratio,
+    paired_ratio,
+    unpaired_ratio,
+)
 
 FORMAT = "anycomm-bench"
 VERSION = 1
@@ -48,15 +54,15 @@ class Timing(_Record):
 
     @property
     def observations(self) -> list[float]:
-        """What to reckon noise from. Rounds are best: neighbouring samples drift together."""
-        if self.rounds_us and len(self.rounds_us) >= ENOUGH:
+        """The values to estimate noise from: rounds if possible, as adjacent samples correlate."""
+        if self.rounds_us and len(self.rounds_us) >= MIN_OBSERVATIONS:
             return self.rounds_us
         return self.samples_us or ([] if self.time_us is None else [self.time_us])
 
     def over(self, other: "Timing", *, same_run: bool) -> Ratio:
         """This time divided by the other's. Both must have one."""
         mine, theirs = self.rounds_us or [], other.rounds_us or []
-        if same_run and len(mine) == len(theirs) >= ENOUGH:
+        if same_run and len(mine) == len(theirs) >= MIN_OBSERVATIONS:
             return paired_ratio(mine, theirs)
         return unpaired_ratio(self.observations, other.observations)
 
@@ -184,13 +190,13 @@ class SeriesKey(NamedTuple):
 
 @dataclass(kw_only=True)
 class _Subject:
-    """A result's leading fields, apart only so that they come first in a file."""
+    """A result's leading fields, in a separate class only so that they come first in a file."""
 
     backend: str
     op: str | None = None
     dtype: str | None = None
     ranks: int | None = None
-    """The size of the communicator that the bus factor is reckoned for."""
+    """The communicator's size, from which the bus factor is computed."""
     bytes: int
     """S, as nccl-tests defines it."""
     algbw: float | None = None
@@ -306,7 +312,7 @@ def is_stream(path: Path) -> bool:
 
 
 def write_file(path: str | os.PathLike[str], data: bytes) -> None:
-    """A failure halfway leaves an earlier file as it was."""
+    """Write atomically where possible, so that a failure leaves an earlier file unchanged."""
     target = Path(path)
     if is_stream(target):
         with target.open("ab") as file:

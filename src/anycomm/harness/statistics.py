@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 CONFIDENCE = 0.95
-ENOUGH = 6
+MIN_OBSERVATIONS = 6
 """The fewest observations whose range holds their median with that confidence."""
 RESOLUTION = 0.02
-"""Where its buffers happen to lie moves a series by about this much, however long it runs."""
+"""The smallest real difference. Buffer placement alone changes a time by about this much."""
 
 Interval = tuple[float, float]
 
@@ -58,7 +58,7 @@ def _trimmed(count: int) -> int:
 
 def median_interval(values: Sequence[float]) -> Interval | None:
     """The 95% interval of the median of independent values; None if they are too few."""
-    if len(values) < ENOUGH:
+    if len(values) < MIN_OBSERVATIONS:
         return None
     ordered, trimmed = sorted(values), _trimmed(len(values))
     return float(ordered[trimmed]), float(ordered[-1 - trimmed])

@@ -3,9 +3,9 @@
 import pytest
 
 from anycomm.harness.bench import _timing
+from anycomm.harness.bench._buffers import Point
 from anycomm.harness.bench._rounds import Effort, summary
-from anycomm.harness.bench._series import overlap, record
-from anycomm.harness.bench._stock import Point
+from anycomm.harness.bench._series import overlap, set_timing
 from anycomm.harness.bench._task import Workload
 from anycomm.harness.bench._timing import Call, Probe, fused, sample
 from anycomm.harness.bench.catalog import CATALOG
@@ -35,7 +35,7 @@ FORMULAS = {
 def test_4e9_bytes_on_4_ranks_in_a_second(op, sleep):
     point = Point.near(Workload(op, "float32"), 4, 4_000_000_000)
     result = Result(backend="any", op=op, ranks=4, bytes=point.nbytes)
-    record(result, summary([sample(Probe(lambda: sleep(1), before=lambda: sleep(7)), 3)]))
+    set_timing(result, summary([sample(Probe(lambda: sleep(1), before=lambda: sleep(7)), 3)]))
     assert (result.bytes, result.time_us, result.algbw) == (4e9, 1e6, 4)
     assert (point.elements * 4, result.busbw) == FORMULAS[op]
 
@@ -43,7 +43,7 @@ def test_4e9_bytes_on_4_ranks_in_a_second(op, sleep):
 def test_a_pair_has_each_bandwidth_and_the_sum():
     pair = Pair(op="all_reduce", bytes=2_000_000_000)
     result = Result(backend="any", op="all_gather", ranks=4, bytes=4_000_000_000, pair=pair)
-    record(result, summary([[1e6]]))
+    set_timing(result, summary([[1e6]]))
     assert (pair.algbw, pair.busbw, pair.sum_algbw, pair.sum_busbw) == (2, 3, 6, 6)
 
 
@@ -52,7 +52,7 @@ def test_overlap_is_the_share_of_the_shorter_that_was_hidden(both, hidden):
     assert overlap(4, 10, both) == overlap(10, 4, both) == hidden
 
 
-def test_the_loops_own_cost_is_taken_off_before_dividing(sleep):
+def test_the_loop_overhead_is_taken_off_before_dividing(sleep):
     assert sample(Probe(lambda: sleep(1050e-9), units=2), 2, cost=50) == [0.5, 0.5]
 
 

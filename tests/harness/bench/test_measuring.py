@@ -129,7 +129,7 @@ def four():
 def ticking(patch):
     # Rank r's clock reads r + 1 microseconds for anything.
     patch.setattr(_timing, "clock", itertools.count(0, 1000 * (ranks.my_rank() + 1)).__next__)
-    patch.setattr(_timing, "own_cost", lambda: 0)
+    patch.setattr(_timing, "loop_overhead", lambda: 0)
     ops = "all_gather,pingpong,bandwidth,bibandwidth"
     return bench("shm", op=ops, sizes=16000, mode="blocking,async", window=4, iters=3).results
 
@@ -264,7 +264,7 @@ def test_the_matrix_tells_a_late_rank_from_a_slow_link(four):
 
 
 def small_room(patch):
-    patch.setattr(_memory, "host_room", lambda _: 1 << 20 if ranks.my_rank() else 1 << 30)
+    patch.setattr(_memory, "host_free_bytes", lambda _: 1 << 20 if ranks.my_rank() else 1 << 30)
     swept = bench("shm", op="all_reduce,all_gather", sizes="1K,1M", **ONCE).results
     return swept, bench("shm", op="all_reduce", mem_factor=0.5, **ONCE).results
 
@@ -283,7 +283,7 @@ def test_mem_factor_takes_the_largest_size_that_fits_every_rank(two):
 
 
 def refused_allocation(patch):
-    patch.setattr(_sweep, "require_room", lambda *_: None)
+    patch.setattr(_sweep, "require_memory", lambda *_: None)
     before = resource.getrlimit(resource.RLIMIT_AS)
     with anycomm.init("shm") as comm:
         if comm.rank == 1:

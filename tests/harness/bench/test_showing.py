@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from anycomm.harness.bench._nccl_text import nccl_text
 from anycomm.harness.bench._rounds import summary
-from anycomm.harness.bench._series import record
+from anycomm.harness.bench._series import set_timing
 from anycomm.harness.bench._table import Look, table
 from anycomm.harness.bench._verdicts import failures
 from anycomm.harness.results import Baseline, Matrix, Result, Run
@@ -13,7 +13,7 @@ MIB = 1 << 20
 def result(backend, nbytes, us, **fields):
     known = {"op": "all_gather", "dtype": "float32", "array": "numpy", "ranks": 4, "wrong": 0}
     made = Result(backend=backend, bytes=nbytes, **known | {"in_place": False} | fields)
-    record(made, summary([[us]] * 9))
+    set_timing(made, summary([[us]] * 9))
     return made
 
 

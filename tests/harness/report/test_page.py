@@ -15,7 +15,7 @@ import plotly.graph_objects
 import pytest
 
 from anycomm.harness.report import _figures, read, write_report
-from anycomm.harness.report._series import contests, curves
+from anycomm.harness.report._series import curves, group_curves
 from anycomm.harness.results import Baseline, Compute, Matrix, Pair, Quantisation
 from harness.report.samples import ALL_REDUCE, DATA, bench_file, check_file, result, saved
 
@@ -158,7 +158,7 @@ def test_text_from_a_file_stays_text(page):
 
 def test_the_charts_hold_the_files_figures_in_a_form_that_plotly_accepts(files):
     found = read(files[:1])
-    gather, barrier, _ = contests(curves(found.runs))
+    gather, barrier, _ = group_curves(curves(found.runs))
     styles = {curve.label: _figures.Style.nth(0) for curve in gather.curves}
     draws = _figures.latency, _figures.bandwidth, _figures.overhead
     time, bandwidth, overhead = (plotly.graph_objects.Figure(d(gather, styles)) for d in draws)

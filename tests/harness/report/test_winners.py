@@ -1,13 +1,13 @@
 from anycomm.harness.report import read
-from anycomm.harness.report._series import contests, curves
-from anycomm.harness.report._winners import stretches
-from anycomm.harness.report._words import TIMES
+from anycomm.harness.report._format import TIMES
+from anycomm.harness.report._series import curves, group_curves
+from anycomm.harness.report._winners import size_ranges
 from harness.report.samples import ALL_REDUCE, OSU_BW, bench_file, result, saved
 
 
 def outcomes(*paths):
-    entered = contests(curves(read(paths).runs))
-    return [[str(s).replace(TIMES, "x") for s in stretches(contest)] for contest in entered]
+    groups = group_curves(curves(read(paths).runs))
+    return [[str(s).replace(TIMES, "x") for s in size_ranges(group)] for group in groups]
 
 
 def test_a_crossover_with_a_tie_between(tmp_path):

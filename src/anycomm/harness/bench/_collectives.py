@@ -1,4 +1,4 @@
-"""The operations of the shared table, barrier, and the uneven forms."""
+"""Tasks for the collectives: those in `OPERATIONS`, barrier, and the uneven forms."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +10,8 @@ from anycomm.harness.bench._timing import Action, Call
 from anycomm.harness.operations import OPERATIONS, Array, Operation
 
 
-class _Binder:
-    """Stands in for a communicator, and gives each call back unmade."""
+class _CallRecorder:
+    """Stands in for a communicator: each method returns a `Call` and doesn't communicate."""
 
     def __init__(self, comm: Any) -> None:
         self._comm = comm
@@ -51,7 +51,7 @@ class Collective(Task):
 
     def _bound(self, comm: Any, **options: Any) -> Call:
         call: Call = self.operation.call(
-            _Binder(comm), self.x, self.out, self.spec.where, **options
+            _CallRecorder(comm), self.x, self.out, self.spec.where, **options
         )
         return call
 
@@ -94,7 +94,7 @@ class Barrier(Task):
 
 
 class Uneven(Task):
-    """Parts are half as large again as a block, and half as small, by turns: S stays the same."""
+    """Parts alternate between 1.5 and 0.5 blocks, so the total size is that of the even form."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)

@@ -14,8 +14,8 @@ from anycomm._device import Device
 from anycomm._dtypes import numpy_dtype
 from anycomm.harness.operations import Array
 
-_PERIOD = 8191  # prime, so that data displaced by whole chunks doesn't land on its like
-_STRETCH = 64  # tiles compared at a time
+_PERIOD = 8191  # prime, so that data shifted by whole chunks never matches
+_CHUNK_TILES = 64  # tiles compared at a time
 
 
 def epsilon(dtype: str) -> float:
@@ -63,19 +63,19 @@ def spoilt(tile: Array) -> Array:
     return np.full_like(tile, np.nan)
 
 
-def _stretches(host: Array, tile: Array) -> Iterator[tuple[Array, Array]]:
-    """Pieces of `host`, each with what it holds if it repeats `tile`."""
+def _chunks(host: Array, tile: Array) -> Iterator[tuple[Array, Array]]:
+    """Chunks of `host`, each with the values that it would hold if it repeated `tile`."""
     count, width = host.shape[-1], tile.shape[-1]
     for row, pattern in zip(host.reshape(-1, count), tile.reshape(-1, width), strict=True):
-        wanted = np.tile(pattern, min(_STRETCH, -(-count // width)))
+        wanted = np.tile(pattern, min(_CHUNK_TILES, -(-count // width)))
         for start in range(0, count, wanted.size):
             yield row[start : start + wanted.size], wanted[: count - start]
 
 
 def differences(host: Array, tile: Array, relative: float = 0.0, absolute: float = 0.0) -> int:
-    """The number of elements that are not what the tile has for them."""
+    """The number of elements of `host` that differ from the repeated `tile`."""
     wrong = 0
-    for got, wanted in _stretches(host, tile):
+    for got, wanted in _chunks(host, tile):
         with np.errstate(all="ignore"):
             if relative or absolute:
                 wide = np.complex128 if wanted.dtype.kind == "c" else np.float64
@@ -87,11 +87,11 @@ def differences(host: Array, tile: Array, relative: float = 0.0, absolute: float
 
 
 def largest_difference(host: Array, tile: Array) -> float:
-    return float(np.max([np.abs(got - wanted).max() for got, wanted in _stretches(host, tile)]))
+    return float(np.max([np.abs(got - wanted).max() for got, wanted in _chunks(host, tile)]))
 
 
 def _write(host: Array, tile: Array) -> Array:
-    for piece, wanted in _stretches(host, tile):
+    for piece, wanted in _chunks(host, tile):
         piece[:] = wanted
     return host
 
@@ -122,7 +122,7 @@ class Arrays(NamedTuple):
         return array if isinstance(array, np.ndarray) else np.asarray(_arrays.to_numpy(array))
 
     def wrong(self, array: Any, tile: Array, count: int, relative: float = 0.0) -> int:
-        """The elements of `array` that differ from `of(tile, count)`: all, if its shape does."""
+        """How many elements differ from `of(tile, count)`: all, if the shape or dtype does."""
         host, shape = self.read(array), (*tile.shape[:-1], count)
         if host.shape != shape or host.dtype != tile.dtype:
             return int(np.prod(shape))

@@ -14,7 +14,8 @@ import anycomm
 from anycomm._launch.detect import detect
 from anycomm.plugin._registry import registry
 
-# By name, not by prefix: launchers keep their secrets beside their settings.
+# Listed by name and not by prefix, because launchers keep secrets in variables with the same
+# prefixes.
 _VARIABLES = re.compile(
     r"ANYCOMM_(BACKEND|SHARE_GPU)|CUDA_(VISIBLE_DEVICES|DEVICE_MAX_CONNECTIONS)"
     r"|(OMP|MKL|OPENBLAS)_NUM_THREADS|GLOO_(SOCKET_IFNAME|DEVICE_TRANSPORT)"
@@ -37,7 +38,7 @@ class Place(NamedTuple):
 
     host: str
     pid: int
-    kernel: str
+    host_id: str
     """The same for ranks that share memory and a clock."""
     cores: list[int]
     device: int
@@ -46,8 +47,8 @@ class Place(NamedTuple):
     def here(cls, device: int) -> "Place":
         boot = _found(Path("/proc/sys/kernel/random/boot_id"), "(.+)") or platform.node()
         offset = _found(Path("/proc/self/timens_offsets"), "^monotonic(.+)") or ""
-        kernel = " ".join([boot, *offset.split()])
-        return cls(platform.node(), os.getpid(), kernel, sorted(os.sched_getaffinity(0)), device)
+        host_id = " ".join([boot, *offset.split()])
+        return cls(platform.node(), os.getpid(), host_id, sorted(os.sched_getaffinity(0)), device)
 
 
 def describe(places: list[Place], backends: Iterable[str], arrays: Iterable[str]) -> dict[str, Any]:
@@ -68,7 +69,7 @@ def describe(places: list[Place], backends: Iterable[str], arrays: Iterable[str]
         "hosts": list(dict.fromkeys(place.host for place in places)),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "cpu": _found(Path("/proc/cpuinfo"), r"^model name\s*: (.+)") or platform.machine(),
-        "cores": len({(place.kernel, core) for place in places for core in place.cores}),
+        "cores": len({(place.host_id, core) for place in places for core in place.cores}),
         "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         "gpus": [_found(file, r"^Model:\s*(.+)") for file in sorted(gpus)],
         "versions": versions,

@@ -1,11 +1,11 @@
-"""Reads the matrix of all pairs: lines the clocks up, and names what is slow or late."""
+"""Analyses the times between all pairs of ranks: clock offsets, slow links and late ranks."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from anycomm.harness.operations import Array
-from anycomm.harness.statistics import ENOUGH
+from anycomm.harness.statistics import MIN_OBSERVATIONS
 
 # A link is slow if even its quick samples take this much longer than a typical link's median.
 _SLOW_FACTOR = 1.75
@@ -15,11 +15,12 @@ _LATE_MARGIN_US = 1000.0  # a sleeping rank can take this long to wake
 
 
 def clock_offsets(apparent: Array, clocks: Sequence[str]) -> Array:
-    """How far each rank's clock is ahead of the first's.
+    """How far each rank's clock is ahead of rank 0's.
 
-    `apparent[source, destination]` is a message's time by the two ends' clocks. Half a round trip
-    would share a delay out between both directions, so only the quickest round trips that join all
-    the ranks are taken to be symmetric. Ranks with equal `clocks` need no such guess.
+    `apparent[source, destination]` is a message's arrival time on the receiver's clock minus its
+    departure time on the sender's. Assuming that both directions take equally long would hide a
+    one-way delay, so that is assumed only for the fastest round trips that connect all the ranks (a
+    minimum spanning tree). Ranks with equal `clocks` share a clock, and have no offset.
     """
     shared = np.equal.outer(np.array(clocks), np.array(clocks))
     round_trip = np.where(shared, -np.inf, apparent + apparent.T)
@@ -34,20 +35,22 @@ def clock_offsets(apparent: Array, clocks: Sequence[str]) -> Array:
 
 def slow_links(times: Array, hosts: Sequence[str]) -> tuple[list[tuple[int, int]], list[int]]:
     """The slow links and the slow ranks, from `times[sample, source, destination]` in µs."""
-    if len(times) < ENOUGH:
+    if len(times) < MIN_OBSERVATIONS:
         return [], []
     size = len(hosts)
     others = ~np.eye(size, dtype=bool)
     local = np.equal.outer(np.array(hosts), np.array(hosts))
     medians, quick = np.percentile(times, [50, _QUICK_PERCENTILE], axis=0)
     slow = np.zeros_like(others)
-    for kind in (others & local, ~local):  # a network is not slow for being a network
+    # Compare links within a host, and links between hosts, separately.
+    for kind in (others & local, ~local):
         if kind.any():
-            # Below the middle, for one bad rank in three owns two thirds of the links.
+            # Lower than the median, because one bad rank out of three is on two thirds of the
+            # links.
             typical = np.sort(medians[kind])[(kind.sum() - 1) // 3]
             slow |= kind & (quick > max(typical * _SLOW_FACTOR, typical + _SLOW_MARGIN_US))
     sending, receiving = (slow.sum(axis) == size - 1 for axis in (1, 0))
-    if size < 3:  # a rank's one link can't be told from the rank
+    if size < 3:  # with one link, a slow link and a slow rank look the same
         sending = receiving = np.zeros(size, bool)
     slow &= ~sending[:, None] & ~receiving[None, :]
     links = [(int(source), int(destination)) for source, destination in np.argwhere(slow)]
@@ -55,7 +58,10 @@ def slow_links(times: Array, hosts: Sequence[str]) -> tuple[list[tuple[int, int]
 
 
 def late_ranks(arrivals: Array) -> tuple[list[float], list[int]]:
-    """Each rank's usual lateness, and those that are nearly always late, from `[meeting, rank]`."""
+    """Each rank's median delay, and the ranks that are nearly always late.
+
+    `arrivals[barrier, rank]` is when that rank was ready after that barrier, in µs.
+    """
     behind = arrivals - arrivals.min(axis=1, keepdims=True)
     usual, least = np.percentile(behind, [50, _QUICK_PERCENTILE], axis=0)
     typical = np.sort(usual)[(len(usual) - 1) // 2]

@@ -24,30 +24,30 @@ def _field(file: Path, name: str) -> int:
     return int(found[1]) * (1024 if found[2] else 1) if found else 0
 
 
-def _cgroup_room() -> Iterator[int]:
+def _cgroup_free_bytes() -> Iterator[int]:
     lines = Path("/proc/self/cgroup").read_text().splitlines()
     places = dict(line.split(":", 2)[1:] for line in lines)
     for controller, mount, limit, usage in _CGROUPS:
         inner = Path(places.get(controller, "/").lstrip("/"))
         for folder in (Path(mount, part) for part in (inner, *inner.parents)):
             with contextlib.suppress(OSError, ValueError):  # no such group, or no limit
-                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                yield room + _field(folder / "memory.stat", "(?:total_)?inactive_file")
+                free = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                yield free + _field(folder / "memory.stat", "(?:total_)?inactive_file")
 
 
-def host_room(sharers: int) -> int:
+def host_free_bytes(ranks_on_host: int) -> int:
     """The bytes that each of this host's ranks can take. Past that, Linux kills a process."""
-    rooms = [_field(Path("/proc/meminfo"), "MemAvailable")]
+    candidates = [_field(Path("/proc/meminfo"), "MemAvailable")]
     with contextlib.suppress(OSError):
-        rooms += _cgroup_room()
-    room = min(rooms) // sharers
+        candidates += _cgroup_free_bytes()
+    free = min(candidates) // ranks_on_host
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     if limit != resource.RLIM_INFINITY:
-        room = min(room, limit - _field(Path("/proc/self/status"), "VmSize"))
-    return max(room, 0)
+        free = min(free, limit - _field(Path("/proc/self/status"), "VmSize"))
+    return max(free, 0)
 
 
-def device_room(device: Device) -> int | None:
+def device_free_bytes(device: Device) -> int | None:
     """The free bytes of the current CUDA device; None where that can't be read."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     with contextlib.suppress(OSError, AttributeError):
@@ -58,10 +58,10 @@ def device_room(device: Device) -> int | None:
 
 
 class SkipError(Exception):
-    """A size can't be measured, for a reason that every rank has been told."""
+    """A size can't be measured. `run_or_skip` raises it on every rank, with the reason."""
 
 
-def together(control: Any, action: Callable[[], object]) -> None:
+def run_or_skip(control: Any, action: Callable[[], object]) -> None:
     """Run a local action on every rank. If memory runs out on any, all raise `SkipError`."""
     problem = None
     try:
@@ -69,7 +69,7 @@ def together(control: Any, action: Callable[[], object]) -> None:
     except SkipError as error:
         problem = str(error)
     except (MemoryError, RuntimeError) as error:
-        # torch has no class for it on the host.
+        # torch reports a failed host allocation as a plain RuntimeError.
         if not isinstance(error, MemoryError) and not re.search("(of|ate) memory", str(error)):
             raise
         problem = f"rank {control.rank} ran out of memory: {str(error).strip()[:200]}"

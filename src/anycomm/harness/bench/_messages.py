@@ -3,14 +3,14 @@
 from typing import Any
 
 from anycomm import _introspect
+from anycomm.harness.bench._compose import queued
 from anycomm.harness.bench._data import spoilt
 from anycomm.harness.bench._task import Idle, Spec
 from anycomm.harness.bench._timing import Action, Call, fused
-from anycomm.harness.bench._together import queued
 
 
-class Link(Idle):
-    """A message to send, and room for one from `peer`. The matrix drives these itself."""
+class MessageTask(Idle):
+    """A send buffer, and a receive buffer for `peer`. The matrix makes its own calls on them."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
@@ -26,12 +26,12 @@ class Link(Idle):
         return self.spec.arrays.wrong(self.out, self.spec.tiles()[self.peer, 0], self.spec.elements)
 
 
-class _TwoRanks(Link):
+class _TwoRanks(MessageTask):
     """For a communicator of two. Only the first rank sees a whole round trip."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self.clocked = spec.rank == 0
+        self.timed = spec.rank == 0
 
     def _message(self, comm: Any, source: int, x: Any, out: Any) -> Call:
         mine = source == self.spec.rank
@@ -84,13 +84,13 @@ class Windowed(_TwoRanks):
         return super().wrong(returned) if self._both_ways or self.spec.rank == 1 else 0
 
 
-class PipelineStep(Link):
+class PipelineStep(MessageTask):
     """Stages in a ring: each sends an activation on and a gradient back, and receives one of each.
 
     Its calls are made on a `Stage`, with headers, as when no shape has been declared.
     """
 
-    clocked = True
+    timed = True
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)

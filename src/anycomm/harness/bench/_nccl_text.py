@@ -54,7 +54,7 @@ def _table(key: SeriesKey, results: Sequence[Result], run: Run) -> Iterator[str]
         dtype = _TYPES.get(str(key.dtype), key.dtype or "none")
         root = -1 if key.root is None else key.root
         inside, outside = placed.get((nbytes, True)), placed.get((nbytes, False))
-        # Its one form is in place, but scripts read the first half.
+        # Broadcast is always in place, but scripts read the out-of-place columns, so fill both.
         outside = inside if key.op == "broadcast" else outside
         start = _ROW.format(nbytes, result.count or 0, dtype, key.reduction or "none", root)
         yield start + _half(outside) + _half(inside)

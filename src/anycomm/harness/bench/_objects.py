@@ -51,7 +51,7 @@ class ObjectPingPong(_Objects):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self.clocked, self._peer = spec.rank == 0, 1 - spec.rank
+        self.timed, self._peer = spec.rank == 0, 1 - spec.rank
         self._mine, self._order = self._object(), 1 if spec.rank == 0 else -1
 
     def calls(self, comm: Any) -> list[Call]:

@@ -17,7 +17,7 @@ from anycomm.harness.bench._table import Look, table
 from anycomm.harness.bench._verdicts import UNITS, warnings
 from anycomm.harness.results import Run, is_stream, write_csv, write_file
 
-_SAVING_SHARE = 0.02  # of the time
+_SAVING_SHARE = 0.02  # the largest share of the run's time to spend on saving partial results
 
 
 def _console() -> Console:

@@ -11,7 +11,7 @@ from anycomm.harness.bench._task import Spec
 from anycomm.harness.bench._timing import Call
 from anycomm.harness.operations import Array
 
-INT8_TOP = 127
+INT8_MAX = 127
 
 
 class Quantised(Collective):
@@ -23,7 +23,7 @@ class Quantised(Collective):
         self._scaled = work.bitwidth == 8
         self._terms = spec.size if work.reduction in ("sum", "avg") else 1
         wire = replace(work, dtype="int8" if self._scaled else "float16")
-        if self._scaled and work.reduction == "avg":  # which integers lack
+        if self._scaled and work.reduction == "avg":  # integers have no avg
             wire = replace(wire, reduction="sum")
         self._wire = Collective(replace(spec, work=wire))
         self._step = 1.0
@@ -31,7 +31,7 @@ class Quantised(Collective):
         self.error = 0.0
 
     def tiles(self) -> Array:
-        # The usual data is whole numbers, which would flatter the error.
+        # The usual data is whole numbers, which would understate the rounding error.
         return np.asarray(np.sin(super().tiles()))
 
     def _quantise(self, comm: Any) -> None:
@@ -39,8 +39,8 @@ class Quantised(Collective):
             self._wire.x[...] = self.x
             return
         largest = np.array([max(float(self.x.max()), -float(self.x.min()))])
-        # A sum must fit in int8 too, so its terms get a share of the levels each.
-        self._step = float(comm.all_reduce(largest, "max")[0]) / (INT8_TOP // self._terms)
+        # The sum must fit in int8 too, so each term may use only its share of the range.
+        self._step = float(comm.all_reduce(largest, "max")[0]) / (INT8_MAX // self._terms)
         self._wire.x[...] = (self.x * (1 / self._step)).round()
 
     def _dequantise(self) -> None:

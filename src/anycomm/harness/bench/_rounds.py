@@ -1,4 +1,4 @@
-"""Times several probes in interleaved rounds, so that a machine's drift falls on all alike."""
+"""Times several probes in interleaved rounds, so that drift in speed affects all equally."""
 
 import itertools
 import math
@@ -13,13 +13,13 @@ from anycomm.harness.bench._timing import Probe, sample
 from anycomm.harness.results import Timing
 from anycomm.harness.statistics import median, median_interval, percentile
 
-_MOST_SAMPLES = 1000
-_MOST_WARMUPS = 50
+_MAX_SAMPLES = 1000
+_MAX_WARMUPS = 50
 
 
 class Effort(NamedTuple):
     seconds: float
-    """For each probe, where `iters` is None."""
+    """The time to spend on each probe, if `iters` is None."""
     rounds: int
     iters: int | None = None
     warmup: int | None = None
@@ -27,14 +27,14 @@ class Effort(NamedTuple):
     def counts(self, seconds_a_call: float) -> list[int]:
         """The samples to take in each round."""
         if self.iters is None:
-            fit = min(self.seconds / seconds_a_call, _MOST_SAMPLES)
+            fit = min(self.seconds / seconds_a_call, _MAX_SAMPLES)
             return [max(1, int(fit / self.rounds))] * self.rounds
         rounds = min(self.rounds, self.iters)
         return [len(range(first, self.iters, rounds)) for first in range(rounds)]
 
 
 def summary(rounds: Sequence[Sequence[float]], rank_us: list[float] | None = None) -> Timing:
-    """The figures for the slowest rank's samples, given round by round."""
+    """The statistics of the slowest rank's samples, which are given round by round."""
     samples = [round(float(value), 4) for value in itertools.chain(*rounds)]
     timing = Timing(
         time_us=median(samples),
@@ -59,30 +59,31 @@ def seconds_a_call(control: Any, probe: Probe, count: int) -> float:
 
 
 def warm_up(control: Any, probe: Probe, effort: Effort) -> float:
-    """Gives the seconds that a warm call takes; infinity if that was not needed, and not seen."""
+    """Warm up, and return the seconds that a call takes; infinity if no call was made."""
     if effort.warmup == 0 and effort.iters is not None:
         return math.inf
     first = seconds_a_call(control, probe, 1)
     if effort.warmup is None:
         # At least one more, for the first call may have had a connection to make.
-        more = max(1, min(int(effort.seconds / 5 / first), _MOST_WARMUPS))
+        more = max(1, min(int(effort.seconds / 5 / first), _MAX_WARMUPS))
     else:
         more = effort.warmup - 1
     return min(first, seconds_a_call(control, probe, more)) if more > 0 else first
 
 
 def interleave(control: Any, probes: Sequence[Probe], effort: Effort) -> list[Timing]:
-    """Each probe's figures, the same on all the ranks of the communicator `control`."""
+    """Time the probes in turn, round by round. Every rank of `control` gets the same timings."""
     plans = [effort.counts(warm_up(control, probe, effort)) for probe in probes]
-    cost = _timing.own_cost()
+    cost = _timing.loop_overhead()
     taken: list[list[float]] = [[] for _ in probes]
     for turn, counts in enumerate(zip(*plans, strict=True)):
         for place in range(len(probes)):
             index = (place + turn) % len(probes)  # no series always goes first
-            # The others have had the caches, so unless calls are slow or counted, one is spent.
-            spent = int(effort.warmup is None and counts[index] > 1)
+            # The other probes have evicted this one's data from the caches, so discard the first
+            # call, unless the round has only one or the user set the warm-up.
+            discarded = int(effort.warmup is None and counts[index] > 1)
             control.barrier()
-            taken[index] += sample(probes[index], spent + counts[index], cost)[spent:]
+            taken[index] += sample(probes[index], discarded + counts[index], cost)[discarded:]
     return [_gathered(control, mine, plan) for mine, plan in zip(taken, plans, strict=True)]
 
 

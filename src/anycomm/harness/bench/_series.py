@@ -5,12 +5,12 @@ from dataclasses import asdict
 import numpy as np
 
 from anycomm import _introspect
-from anycomm.harness.bench._memory import together
+from anycomm.harness.bench._buffers import Buffers, Point
+from anycomm.harness.bench._compose import on_stream, queued, rotating, start_both, then_wait
+from anycomm.harness.bench._memory import run_or_skip
 from anycomm.harness.bench._quantise import Quantised
 from anycomm.harness.bench._session import Contender, Session
-from anycomm.harness.bench._stock import Point, Stock
 from anycomm.harness.bench._timing import Action, Call, Probe, fused, nothing
-from anycomm.harness.bench._together import beside, finished, on_stream, queued, rotating
 from anycomm.harness.bench.catalog import bandwidths
 from anycomm.harness.results import (
     MEDIAN_OF_SLOWEST,
@@ -25,8 +25,8 @@ from anycomm.harness.results import (
 _STEPS = ("quantise", "communicate", "dequantise")
 
 
-def blank(session: Session, point: Point, contender: Contender) -> Result:
-    """A result that says what is measured, and has no figures yet."""
+def empty_result(session: Session, point: Point, contender: Contender) -> Result:
+    """A result that describes the measurement, and has no times yet."""
     settings, work = session.settings, point.work
     result = Result(
         backend=contender.name,
@@ -53,12 +53,12 @@ def blank(session: Session, point: Point, contender: Contender) -> Result:
         size, count = settings.compute_size, settings.compute_count
         result.compute = Compute(kind=settings.compute, size=size, count=count)
     if work.bitwidth:
-        wire = point.elements * point.row.like.blocks(point.ranks) * work.bitwidth // 8
+        wire = point.elements * point.entry.base.blocks(point.ranks) * work.bitwidth // 8
         result.quantisation = Quantisation(bitwidth=work.bitwidth, wire_bytes=wire)
     return result
 
 
-def record(result: Result, timing: Timing) -> None:
+def set_timing(result: Result, timing: Timing) -> None:
     """Give a result its times, and the bandwidths that follow from them."""
     vars(result).update(vars(timing))
     op, ranks, time_us = str(result.op), result.ranks or 1, timing.time_us
@@ -76,18 +76,23 @@ def overlap(communicate: float, compute: float, both: float) -> float:
 
 
 class Series:
-    """Building it is collective. `probes["main"]` is the result's time, and the rest its parts."""
+    """One contender's measurement at one point. Building it is collective.
 
-    def __init__(self, session: Session, point: Point, contender: Contender, stock: Stock) -> None:
+    `probes["main"]` gives the result's time. The other probes time its parts, or the baseline.
+    """
+
+    def __init__(
+        self, session: Session, point: Point, contender: Contender, buffers: Buffers
+    ) -> None:
         self._control, self._point, self._contender = session.control, point, contender
-        self._stock, self._comms = stock, contender.channels.of(point.row)
-        self._finish = contender.finish([*self._comms, contender.channels.pair])
-        self.result = blank(session, point, contender)
+        self._buffers, self._comms = buffers, contender.communicators.of(point.entry)
+        self._finish = contender.finish([*self._comms, contender.communicators.pair])
+        self.result = empty_result(session, point, contender)
         self._wrong: dict[str, int] = {}
         self._window = (point.work.window or 1) if point.work.mode == "async" else 1
         self._checked: dict[str, Action] = {}
         self.probes: dict[str, Probe] = {}
-        if point.work.mode == "async" or stock.pair or stock.compute:
+        if point.work.mode == "async" or buffers.pair or buffers.compute:
             self._add_queued()
         else:
             self._add_blocking()
@@ -95,20 +100,22 @@ class Series:
             self._add_baseline()
 
     def _add(self, name: str, action: Action, once: Action | None = None) -> None:
-        """`once` makes one call on the next communicator, for validation."""
-        task = self._stock.tasks[0]
+        """Add a probe for `action`. `once` makes a single call, whose result is validated."""
+        task = self._buffers.tasks[0]
         # An exchange between two ranks keeps them in step by itself; a barrier would add its skew.
-        before = nothing if self._point.row.two_ranks else self._contender.channels.world.barrier
-        call = finished(action, self._finish)
-        self.probes[name] = Probe(call, before, task.units * self._window, task.clocked)
+        before = (
+            nothing if self._point.entry.two_ranks else self._contender.communicators.world.barrier
+        )
+        call = then_wait(action, self._finish)
+        self.probes[name] = Probe(call, before, task.units * self._window, task.timed)
         if once:
-            self._checked[name] = finished(once, self._finish)
+            self._checked[name] = then_wait(once, self._finish)
 
     def _add_blocking(self) -> None:
-        comms, (_, channels, arrays, _) = self._comms, self._contender
+        comms, (_, communicators, arrays, _) = self._comms, self._contender
         if self._point.work.op == "pipeline":
-            comms = [channels.stage(comm, arrays) for comm in comms]
-        turns = [task.calls(comm) for task, comm in zip(self._stock.tasks, comms, strict=True)]
+            comms = [communicators.stage(comm, arrays) for comm in comms]
+        turns = [task.calls(comm) for task, comm in zip(self._buffers.tasks, comms, strict=True)]
         action = rotating([fused(*calls) for calls in turns])
         self._add("main", action, action)
         if self._point.work.bitwidth:
@@ -116,22 +123,24 @@ class Series:
                 self._add(name, rotating([fused(call) for call in calls]))
 
     def _add_queued(self) -> None:
-        stock, (_, channels, arrays, stream) = self._stock, self._contender
-        turns = zip(stock.tasks, self._comms, strict=True)
+        buffers, (_, communicators, arrays, stream) = self._buffers, self._contender
+        turns = zip(buffers.tasks, self._comms, strict=True)
         start = rotating([fused(task.start(comm)) for task, comm in turns])
-        if stock.pair:
-            start = beside(start, on_stream(fused(stock.pair.start(channels.pair)), arrays, stream))
-        if stock.compute:
+        if buffers.pair:
+            start = start_both(
+                start, on_stream(fused(buffers.pair.start(communicators.pair)), arrays, stream)
+            )
+        if buffers.compute:
             start = on_stream(start, arrays, stream)
             self._add("communicate", queued(start, self._window))
-            self._add("compute", queued(stock.compute, self._window))
-            start = beside(start, stock.compute)
+            self._add("compute", queued(buffers.compute, self._window))
+            start = start_both(start, buffers.compute)
         # Repeating a call in place would feed it its own result.
         repeats = 1 if self._point.work.in_place or len(self._comms) > 1 else self._window
         self._add("main", queued(start, self._window), queued(start, repeats))
 
     def _add_baseline(self) -> None:
-        turns = [task.baseline(c) for task, c in zip(self._stock.tasks, self._comms, strict=True)]
+        turns = [task.baseline(c) for task, c in zip(self._buffers.tasks, self._comms, strict=True)]
         lacking = np.array([any(None in actions for actions in turns)])
         if self._control.all_reduce(lacking, "max")[0]:
             return
@@ -140,7 +149,7 @@ class Series:
         # Each library hands objects back in its own way, so those go unchecked.
         self._add("baseline", action, None if self._point.work.op.endswith("_object") else once)
 
-    def note_path(self) -> None:
+    def record_path(self) -> None:
         """Make a call on each communicator, which connects it, and record the path it took."""
         self._finish()  # a side stream doesn't wait for the buffers to be filled
         for _ in self._comms:
@@ -154,30 +163,30 @@ class Series:
         for name, once in self._checked.items():
             self._wrong[name] = self._wrong_after(once)
             if name == "main":
-                self._note_error()
+                self._record_error()
 
     def _wrong_after(self, once: Action) -> int:
-        stock, counts = self._stock, [0]
-        together(self._control, stock.reset)
+        buffers, counts = self._buffers, [0]
+        run_or_skip(self._control, buffers.reset)
         self._finish()
-        returned = [once() for _ in stock.tasks]
+        returned = [once() for _ in buffers.tasks]
 
         def count() -> None:
-            counts.extend(t.wrong(got) for t, got in zip(stock.tasks, returned, strict=True))
-            counts.append(stock.pair.wrong(()) if stock.pair else 0)
+            counts.extend(t.wrong(got) for t, got in zip(buffers.tasks, returned, strict=True))
+            counts.append(buffers.pair.wrong(()) if buffers.pair else 0)
 
-        together(self._control, count)
+        run_or_skip(self._control, count)
         return int(self._control.all_reduce(np.array([sum(counts)]))[0])
 
-    def _note_error(self) -> None:
-        errors = [task.error for task in self._stock.tasks if isinstance(task, Quantised)]
+    def _record_error(self) -> None:
+        errors = [task.error for task in self._buffers.tasks if isinstance(task, Quantised)]
         if self.result.quantisation:
             worst = self._control.all_reduce(np.nan_to_num([max(errors)], nan=np.inf), "max")
             self.result.quantisation.max_error = float(worst[0])
 
-    def conclude(self, timings: dict[str, Timing]) -> Result:
+    def make_result(self, timings: dict[str, Timing]) -> Result:
         result = self.result
-        record(result, timings["main"])
+        set_timing(result, timings["main"])
         result.wrong = self._wrong.get("main")
         times = {name: timing.time_us or 0.0 for name, timing in timings.items()}
         if library := timings.get("baseline"):

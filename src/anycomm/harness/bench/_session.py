@@ -10,13 +10,13 @@ import anycomm
 from anycomm import _arrays, _introspect
 from anycomm._device import CPU, Device
 from anycomm._errors import BackendUnavailableError
+from anycomm.harness.bench._compose import device_wait
 from anycomm.harness.bench._data import Arrays
 from anycomm.harness.bench._environment import Place
 from anycomm.harness.bench._settings import Settings
 from anycomm.harness.bench._task import Workload
 from anycomm.harness.bench._timing import Action, Call, fused, nothing
-from anycomm.harness.bench._together import settled
-from anycomm.harness.bench.catalog import CATALOG, Row
+from anycomm.harness.bench.catalog import CATALOG, Entry
 from anycomm.plugin._registry import registry
 
 
@@ -24,7 +24,7 @@ class SetupError(ValueError):
     """The options don't suit this job. Every rank raises it."""
 
 
-class Channels:
+class Communicators:
     """One backend's communicators. Building it is collective."""
 
     def __init__(self, world: Any, settings: Settings, stack: contextlib.ExitStack) -> None:
@@ -44,11 +44,11 @@ class Channels:
             color = 0 if group.rank in (0, group.size - 1) else None
             self._ends = [split(comm, color) for comm in self._main]
 
-    def of(self, row: Row) -> list[Any]:
-        """The communicators that take turns at the operation; each None if this rank sits out."""
-        if row.name == "matrix":
+    def of(self, entry: Entry) -> list[Any]:
+        """The communicators that the operation rotates over; each None if this rank is idle."""
+        if entry.name == "matrix":
             return [self.world]
-        return self._ends if row.two_ranks else self._main
+        return self._ends if entry.two_ranks else self._main
 
     def stage(self, comm: Any, arrays: Arrays) -> Any:
         """A pipeline stage on one of the communicators, kept for every size. Collective."""
@@ -62,18 +62,20 @@ class Channels:
 
 
 class Contender(NamedTuple):
+    """One backend with one array framework."""
+
     name: str
-    channels: Channels
+    communicators: Communicators
     arrays: Arrays
     side_stream: int | None
-    """For work that is to overlap with the current stream's."""
+    """A second device stream, for work that should overlap with the current stream's."""
 
     def finish(self, comms: Sequence[Any]) -> Action:
-        """Waits for what calls on these communicators have only enqueued."""
+        """An action that waits for the device work that these communicators have enqueued."""
         if self.arrays.device == CPU:
             return nothing
         waits = (Call(_introspect.synchronize, (comm,)) for comm in comms if comm is not None)
-        return settled(self.arrays, fused(*waits))
+        return device_wait(self.arrays, fused(*waits))
 
 
 @dataclass
@@ -96,10 +98,10 @@ class Session:
         return min(self.group_size, 2) if CATALOG[work.op].two_ranks else self.group_size
 
     @property
-    def sharers(self) -> int:
-        """The ranks that draw on this host's memory."""
-        mine = self.places[self.control.rank].kernel
-        return sum(place.kernel == mine for place in self.places)
+    def ranks_on_host(self) -> int:
+        """The number of ranks that share this host's memory."""
+        mine = self.places[self.control.rank].host_id
+        return sum(place.host_id == mine for place in self.places)
 
 
 def _memory_of(framework: str) -> tuple[str, ...]:
@@ -149,7 +151,10 @@ def _agreed_arrays(control: Any, comm: Any, framework: str | None) -> Arrays:
 
 
 def _control(given: Sequence[Any], timeout: float, stack: contextlib.ExitStack) -> Any:
-    """On one host, a communicator apart from those on trial, which may be broken."""
+    """A separate `shm` communicator for coordination, as those under test may be broken.
+
+    None if the caller passed communicators of its own, or if `shm` is unavailable to this job.
+    """
     if all(backend is None or isinstance(backend, str) for backend in given):
         with contextlib.suppress(BackendUnavailableError):
             return stack.enter_context(anycomm.init("shm", timeout=timeout))
@@ -157,7 +162,7 @@ def _control(given: Sequence[Any], timeout: float, stack: contextlib.ExitStack) 
 
 
 @contextlib.contextmanager
-def opened(backends: Sequence[Any], settings: Settings, optional: bool) -> Iterator[Session]:
+def open_session(backends: Sequence[Any], settings: Settings, optional: bool) -> Iterator[Session]:
     """`backends` are names, which are opened and closed here, and communicators, which are not.
 
     If they are `optional`, those that turn out to be unavailable to this job are left out.
@@ -168,7 +173,7 @@ def opened(backends: Sequence[Any], settings: Settings, optional: bool) -> Itera
             control = _control(backends, settings.timeout, stack)
             yield _session(control, _worlds(backends, settings, optional, stack), settings, stack)
         except (SetupError, BackendUnavailableError) as error:
-            refusal = error  # all ranks have it, so they close in order, and don't abort
+            refusal = error  # every rank raises it, so close normally and don't abort
     if refusal:
         raise refusal
 
@@ -210,10 +215,10 @@ def _session(
     for world in worlds:
         seen[world.backend] += 1
         name = world.backend + (f"#{seen[world.backend]}" if seen[world.backend] > 1 else "")
-        channels = Channels(world, settings, stack)
+        communicators = Communicators(world, settings, stack)
         for framework in frameworks:
             arrays, stream = _agreed_arrays(control, world, framework), None
             if arrays.device != CPU and (settings.pair or settings.compute):
                 stream = _arrays.adapter_named(arrays.framework).new_stream(arrays.device)
-            session.contenders.append(Contender(name, channels, arrays, stream))
+            session.contenders.append(Contender(name, communicators, arrays, stream))
     return session

@@ -11,7 +11,7 @@ from anycomm._dtypes import DTYPES, REDUCTIONS, reductions_of
 from anycomm.harness.bench._rounds import Effort
 from anycomm.harness.bench._sizes import parse_size, size_text, sweep
 from anycomm.harness.bench._task import Workload
-from anycomm.harness.bench.catalog import CATALOG, Row
+from anycomm.harness.bench.catalog import CATALOG, Entry
 from anycomm.harness.operations import OPERATIONS
 from anycomm.plugin._registry import registry
 
@@ -117,7 +117,7 @@ class Settings:
         return None if self.array is None else _choices(self.array, "array", known)
 
     def byte_sizes(self) -> tuple[int, ...]:
-        """The values of S; none where `mem_factor` is to decide."""
+        """The sizes to measure; empty if `mem_factor` decides the size."""
         ranged = (self.min_bytes, self.max_bytes, self.factor, self.step) != (None,) * 4
         if ranged + (self.sizes is not None) + (self.mem_factor is not None) > 1:
             raise ValueError("give sizes one way: a range (-b, -e, -f, step), sizes, or mem-factor")
@@ -140,17 +140,19 @@ class Settings:
         return sweep(first, last, self.factor or 2, step)
 
     def workloads(self, ranks: int | None) -> list[Workload]:
-        """For communicators of that size. With None, only what doesn't depend on it is checked."""
-        rows = [CATALOG[name] for name in _choices(self.op, "op", CATALOG)]
-        unfit = [row.name for row in rows if self._extras and not row.fixed_shape]
+        """The workloads for communicators of `ranks` ranks. None skips the checks that need it."""
+        entries = [CATALOG[name] for name in _choices(self.op, "op", CATALOG)]
+        unfit = [entry.name for entry in entries if self._extras and not entry.fixed_shape]
         if unfit and "all" not in _listed(self.op, "op"):
             raise ValueError(
                 f"{self._extras[0]} needs a fixed-shape operation, which {unfit[0]} is not; "
                 f"use {', '.join(OPERATIONS)}"
             )
-        return [work for row in rows if row.name not in unfit for work in self._of(row, ranks)]
+        return [
+            work for entry in entries if entry.name not in unfit for work in self._of(entry, ranks)
+        ]
 
-    def _of(self, row: Row, ranks: int | None) -> Iterator[Workload]:
+    def _of(self, entry: Entry, ranks: int | None) -> Iterator[Workload]:
         modes = _choices(self.mode, "mode", ("blocking", "async"))
         places = {"True": "yes", "False": "no"}.get(str(self.in_place), self.in_place)
         if places not in ("yes", "no", "both"):
@@ -163,24 +165,24 @@ class Settings:
             if modes != ["blocking"] or places != "no":
                 raise ValueError("bitwidth is measured blocking and out of place; drop the others")
         for (dtype, reduction), root, in_place, mode, width in itertools.product(
-            self._kinds(row),
-            roots if row.like.rooted else [None],
-            row.placements(wanted),
-            modes if row.queues else ["blocking"],
+            self._kinds(entry),
+            roots if entry.base.rooted else [None],
+            entry.placements(wanted),
+            modes if entry.queues else ["blocking"],
             widths,
         ):
-            window = self.window if row.windowed or mode == "async" else None
-            yield Workload(row.name, dtype, reduction, root, in_place, mode, window, width)
+            window = self.window if entry.windowed or mode == "async" else None
+            yield Workload(entry.name, dtype, reduction, root, in_place, mode, window, width)
 
-    def _kinds(self, row: Row) -> Sequence[tuple[str | None, str | None]]:
+    def _kinds(self, entry: Entry) -> Sequence[tuple[str | None, str | None]]:
         """Each dtype with each reduction that it takes."""
         dtypes = _choices(self.dtype, "dtype", DTYPES)
         reductions = _choices(self.reduction, "reduction", REDUCTIONS)
         if self.bitwidth is not None and (set(dtypes) - {"float32", "float64"}):
             raise ValueError("bitwidth quantises float32 or float64; choose one of those as dtype")
-        if not row.sized:
+        if not entry.sized:
             return [(None, None)]
-        if not row.like.reduces:
+        if not entry.base.reduces:
             return [(dtype, None) for dtype in dtypes]
         if self.bitwidth is not None and "prod" in reductions:
             raise ValueError("a quantised product would underflow; use sum, avg, min or max")

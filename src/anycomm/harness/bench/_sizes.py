@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
-_MOST_SIZES = 10_000
+_MAX_SIZES = 10_000
 
 
 def parse_size(size: int | str, option: str) -> int:
@@ -27,6 +27,6 @@ def sweep(first: int, last: int, factor: float, step: int | None) -> tuple[int, 
     while size <= last:
         sizes.append(size)
         size = size + step if step else max(size + 1, int(size * factor))
-        if len(sizes) > _MOST_SIZES:
-            raise ValueError(f"that is over {_MOST_SIZES} sizes; raise the step or the factor")
+        if len(sizes) > _MAX_SIZES:
+            raise ValueError(f"that is over {_MAX_SIZES} sizes; raise the step or the factor")
     return tuple(sizes)

@@ -10,13 +10,13 @@ import numpy as np
 
 from anycomm._device import CPU
 from anycomm.harness.bench import _environment, _memory
-from anycomm.harness.bench._matrix import survey
-from anycomm.harness.bench._memory import SkipError, together
+from anycomm.harness.bench._buffers import Buffers, Point, require_memory
+from anycomm.harness.bench._matrix import measure_matrix
+from anycomm.harness.bench._memory import SkipError, run_or_skip
 from anycomm.harness.bench._rounds import interleave
-from anycomm.harness.bench._series import Series, blank
-from anycomm.harness.bench._session import Contender, Session, SetupError, opened
+from anycomm.harness.bench._series import Series, empty_result
+from anycomm.harness.bench._session import Contender, Session, SetupError, open_session
 from anycomm.harness.bench._settings import Settings
-from anycomm.harness.bench._stock import Point, Stock, require_room
 from anycomm.harness.results import Result, Run
 
 
@@ -45,13 +45,13 @@ def bench(
         raise ValueError("bench needs at least one backend; None picks the default")
     settings, run = Settings(**options), Run(results=[])
     try:
-        fill(run, given, settings, progress)
+        run_into(run, given, settings, progress)
     except KeyboardInterrupt:
         run.stopped = "interrupted"
     return run
 
 
-def fill(
+def run_into(
     run: Run,
     backends: Sequence[Any],
     settings: Settings,
@@ -60,25 +60,25 @@ def fill(
     optional: bool = False,
 ) -> None:
     """Add results to `run` as they are taken, so that the caller has them whatever happens."""
-    tell = progress or (lambda _: None)
-    with opened(backends, settings, optional) as session:
+    notify = progress or (lambda _: None)
+    with open_session(backends, settings, optional) as session:
         contenders = session.contenders
         run.settings = {k: v if _plain(v) else list(v) for k, v in asdict(settings).items()}
         run.environment = session.control.broadcast_object(
             _environment.describe(
                 session.places,
-                [contender.channels.world.backend for contender in contenders],
+                [contender.communicators.world.backend for contender in contenders],
                 [contender.arrays.framework for contender in contenders],
             )
         )
         curves = _curves(session)
         done, total = 0, sum(map(len, curves))
-        tell(Progress(run, done, total, False))
+        notify(Progress(run, done, total, False))
         for curve in curves:
             for point in curve:
                 run.results += _measure(session, point)
                 done += 1
-                tell(Progress(run, done, total, point is curve[-1]))
+                notify(Progress(run, done, total, point is curve[-1]))
 
 
 def _plain(value: object) -> bool:
@@ -88,65 +88,77 @@ def _plain(value: object) -> bool:
 def _curves(session: Session) -> list[list[Point]]:
     settings, curves = session.settings, []
     sizes = settings.byte_sizes()
-    allowance = 0 if sizes else _allowance(session)
+    budget = 0 if sizes else _memory_budget(session)
     for work in settings.workloads(session.group_size):
         near = partial(Point.near, work, session.size_for(work))
-        points = map(near, sizes or [_largest(session, near, allowance)])
+        points = map(near, sizes or [_largest(session, near, budget)])
         curves.append(list(dict.fromkeys(points)))
     return curves
 
 
-def _allowance(session: Session) -> int:
+def _memory_budget(session: Session) -> int:
     """`mem_factor` of the free memory of the rank that has least."""
-    rooms = []
+    free_bytes = []
     for device in {contender.arrays.device for contender in session.contenders}:
-        room = _memory.host_room(session.sharers) if device == CPU else _memory.device_room(device)
-        rooms.append(-1 if room is None else room)
-    least = int(session.control.all_reduce(np.array([min(rooms)]), "min")[0])
+        free = (
+            _memory.host_free_bytes(session.ranks_on_host)
+            if device == CPU
+            else _memory.device_free_bytes(device)
+        )
+        free_bytes.append(-1 if free is None else free)
+    least = int(session.control.all_reduce(np.array([min(free_bytes)]), "min")[0])
     if least < 0:
         raise SetupError("mem-factor can't read this device's free memory; give the size with -e")
     return int(least * (session.settings.mem_factor or 1))
 
 
-def _largest(session: Session, near: Callable[[int], Point], allowance: int) -> int:
-    sizes = range(1, allowance + 1)
-    return bisect.bisect_right(sizes, allowance, key=lambda size: near(size).footprint(session))
+def _largest(session: Session, near: Callable[[int], Point], budget: int) -> int:
+    sizes = range(1, budget + 1)
+    return bisect.bisect_right(sizes, budget, key=lambda size: near(size).footprint(session))
 
 
 def _measure(session: Session, point: Point) -> list[Result]:
     control, contenders = session.control, session.contenders
-    stocks, reasons = {}, {}
+    buffers, reasons = {}, {}
     try:
-        together(control, partial(require_room, session, point))
+        run_or_skip(control, partial(require_memory, session, point))
         for arrays in dict.fromkeys(contender.arrays for contender in contenders):
-            stocks[arrays] = Stock()
+            buffers[arrays] = Buffers()
             try:
-                together(control, partial(stocks[arrays].build, session, point, arrays))
+                run_or_skip(control, partial(buffers[arrays].build, session, point, arrays))
             except SkipError as error:
                 reasons[arrays] = str(error)
-                del stocks[arrays]
-        entrants = [(each, stocks[each.arrays]) for each in contenders if each.arrays in stocks]
-        found = iter((survey if point.work.op == "matrix" else _race)(session, point, entrants))
+                del buffers[arrays]
+        participants = [
+            (each, buffers[each.arrays]) for each in contenders if each.arrays in buffers
+        ]
+        found = iter(
+            (measure_matrix if point.work.op == "matrix" else _measure_series)(
+                session, point, participants
+            )
+        )
     except SkipError as error:
         reasons = {each.arrays: str(error) for each in contenders} | reasons
     results = []
     for contender in contenders:
         reason = reasons.get(contender.arrays)
-        results.append(blank(session, point, contender) if reason else next(found))
+        results.append(empty_result(session, point, contender) if reason else next(found))
         results[-1].skipped = reason
     return results
 
 
-def _race(
-    session: Session, point: Point, entrants: Sequence[tuple[Contender, Stock]]
+def _measure_series(
+    session: Session, point: Point, participants: Sequence[tuple[Contender, Buffers]]
 ) -> list[Result]:
     settings = session.settings
-    rivals = [Series(session, point, *entrant) for entrant in entrants]
-    for series in rivals:
-        series.note_path()
-    probes = [probe for series in rivals for probe in series.probes.values()]
+    all_series = [Series(session, point, *participant) for participant in participants]
+    for series in all_series:
+        series.record_path()
+    probes = [probe for series in all_series for probe in series.probes.values()]
     timings = iter(interleave(session.control, probes, settings.effort))
-    if settings.validate:  # afterwards, to catch what only use brings out
-        for series in rivals:
+    if settings.validate:  # after timing, to catch faults that appear only with use
+        for series in all_series:
             series.validate()
-    return [series.conclude({name: next(timings) for name in series.probes}) for series in rivals]
+    return [
+        series.make_result({name: next(timings) for name in series.probes}) for series in all_series
+    ]

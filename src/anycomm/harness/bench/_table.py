@@ -10,7 +10,7 @@ from rich.text import Text
 from anycomm.harness.bench._sizes import size_text
 from anycomm.harness.bench._verdicts import UNITS, Standing, standing
 from anycomm.harness.results import Matrix, Result
-from anycomm.harness.statistics import ENOUGH, Ratio
+from anycomm.harness.statistics import MIN_OBSERVATIONS, Ratio
 
 _GAP = "   "
 _LARGEST_GRID = 16
@@ -29,7 +29,7 @@ class Look:
     """Sizes are bytes and times microseconds, as bare numbers."""
     stats: bool = False
     width: int | None = None
-    """The terminal's, beyond which contenders continue in another block."""
+    """The terminal's width. Contenders that don't fit continue in another block below."""
 
     def size(self, nbytes: int) -> str:
         return str(nbytes) if self.raw else size_text(nbytes)
@@ -95,7 +95,7 @@ _Column = tuple[str, Callable[..., str]]
 
 
 def _columns(results: Sequence[Result], look: Look, alone: bool) -> Iterator[_Column]:
-    """Those after the time, for these results."""
+    """The columns that follow the time column, for these results."""
     first = results[0]
     if first.bytes:
         yield "algbw", lambda r: look.rate(r.algbw)
@@ -195,10 +195,10 @@ def _findings(matrix: Matrix, look: Look) -> Iterator[str]:
 
 def _matrices(name: str, points: Sequence[Result], look: Look) -> Iterator[Text]:
     """The grid at the largest size, and what was found at each."""
-    surveyed = [(point.bytes, point.matrix) for point in points if point.matrix]
-    if not surveyed:
+    measured = [(point.bytes, point.matrix) for point in points if point.matrix]
+    if not measured:
         return
-    nbytes, matrix = surveyed[-1]
+    nbytes, matrix = measured[-1]
     ranks = range(len(matrix.time_us))
     if len(ranks) <= _LARGEST_GRID:
         yield Text(f"{name} at {look.size(nbytes)}, from each row to each column", "bold")
@@ -208,11 +208,11 @@ def _matrices(name: str, points: Sequence[Result], look: Look) -> Iterator[Text]
             times = (look.time(row[end]) for row in matrix.time_us)
             columns.append([Text(str(end), "dim"), *map(Text, times, styles)])
         yield from _Block.of("", columns).lines[1:]
-    found = [(size, text) for size, each in surveyed for text in _findings(each, look)]
+    found = [(size, text) for size, each in measured for text in _findings(each, look)]
     for size, text in found:
         yield Text(f"{name} at {look.size(size)}: {text}", "bold red")
-    if any(len(point.samples_us or ()) < ENOUGH for point in points if point.matrix):
-        yield Text(f"{name}: too few samples to judge the links; it takes {ENOUGH}")
+    if any(len(point.samples_us or ()) < MIN_OBSERVATIONS for point in points if point.matrix):
+        yield Text(f"{name}: too few samples to judge the links; it takes {MIN_OBSERVATIONS}")
     elif not found:
         yield Text(f"{name}: no slow link and no late rank")
     yield Text()

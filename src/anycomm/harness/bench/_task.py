@@ -11,7 +11,7 @@ from anycomm.harness.operations import Array, Where
 
 @dataclass(frozen=True)
 class Workload:
-    """One curve over sizes, for which the backends compete."""
+    """An operation and its options: everything about a measurement but its size and backend."""
 
     op: str
     dtype: str | None = None
@@ -29,12 +29,12 @@ class Spec:
 
     work: Workload
     elements: int
-    """In a block."""
+    """The number of elements in a block."""
     rank: int
     size: int
     arrays: Arrays
     seed: int = 0
-    """Differs between operations that are in flight together, so that crossed data shows."""
+    """Differs between operations that are in flight together, so that mixed-up data is caught."""
 
     @property
     def dtype(self) -> str:
@@ -51,12 +51,12 @@ class Spec:
 class Task(ABC):
     """One rank's buffers for an operation. Building one allocates, and doesn't communicate.
 
-    The backends and their baselines take turns on the same buffers, so none has luckier memory.
+    All backends and baselines use the same buffers, so none gains from a better memory placement.
     """
 
     units = 1
-    """The operations in one go of `calls`."""
-    clocked = True
+    """The number of operations in one run of `calls`."""
+    timed = True
     """Whether this rank's clock sees the whole operation."""
 
     def __init__(self, spec: Spec) -> None:
@@ -71,21 +71,21 @@ class Task(ABC):
         raise NotImplementedError
 
     def baseline(self, comm: Any) -> list[Action | None]:
-        """The library's own calls for the same, with None for one that it lacks. Collective."""
+        """The same operation as direct library calls, with None for a missing one. Collective."""
         return [None]
 
     def reset(self) -> None:  # noqa: B027
-        """Restore the inputs, and spoil the outputs."""
+        """Restore the inputs, and fill the outputs with wrong values."""
 
     def wrong(self, returned: tuple[Any, ...]) -> int:
-        """The wrong elements after `reset` and one go of `calls`, which returned these."""
+        """Count the wrong elements after `reset` and one run of `calls`, which gave `returned`."""
         return 0
 
 
 class Idle(Task):
     """A rank that the operation leaves out."""
 
-    clocked = False
+    timed = False
 
     def calls(self, comm: Any) -> list[Call]:
         return []

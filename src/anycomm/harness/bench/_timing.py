@@ -50,7 +50,7 @@ class Probe(NamedTuple):
     """Runs before each call, outside the timed region."""
     units: int = 1
     """The operations in one call. Its time is divided among them."""
-    clocked: bool = True
+    timed: bool = True
     """False on a rank whose own clock doesn't see the whole operation."""
 
 
@@ -70,14 +70,14 @@ def _nanoseconds(call: Action, before: Action, count: int) -> list[int]:
     return times
 
 
-def own_cost() -> int:
-    """The nanoseconds that the loop reads, at the least, for a call that does nothing."""
+def loop_overhead() -> int:
+    """The least time, in nanoseconds, that the loop measures for an empty call."""
     return min(_nanoseconds(fused(), nothing, 200))
 
 
 def sample(probe: Probe, count: int, cost: int = 0) -> list[float]:
     """This rank's microseconds for each of `count` calls, less the loop's own `cost`."""
     times = _nanoseconds(probe.call, probe.before, count)
-    if not probe.clocked:
+    if not probe.timed:
         return [0.0] * count
     return [max(1, taken - cost) / 1000 / probe.units for taken in times]

@@ -1,4 +1,4 @@
-"""What results come to: the winner at a size, and whether a run passes."""
+"""Evaluates results: the fastest contender at each size, and whether a run passes."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,11 +14,11 @@ class Standing(NamedTuple):
     leaders: list[Result]
     """The fastest, and those that tie with it."""
     margin: float | None
-    """How many times faster than the next it is, if it leads alone."""
+    """How many times as fast as the runner-up the leader is; None in a tie."""
 
 
 def standing(rivals: Sequence[Result]) -> Standing:
-    """Among one run's results at one point. Wrong answers don't compete."""
+    """Rank one run's results at one size, leaving out those with wrong data."""
     timed = sorted((r for r in rivals if r.time_us and not r.wrong), key=lambda r: r.time_us or 0)
     if len(timed) < 2:
         return Standing([], None)

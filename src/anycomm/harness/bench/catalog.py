@@ -1,23 +1,23 @@
-"""Everything that can be benchmarked: the shared table of operations, and the rows beyond it."""
+"""Everything that can be benchmarked: the shared table of operations, and the other tests."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from anycomm.harness.bench._collectives import Barrier, Collective, Uneven, has_in_place
-from anycomm.harness.bench._messages import Link, PingPong, PipelineStep, Windowed
+from anycomm.harness.bench._messages import MessageTask, PingPong, PipelineStep, Windowed
 from anycomm.harness.bench._objects import ObjectCollective, ObjectPingPong
 from anycomm.harness.bench._task import Spec, Task
 from anycomm.harness.operations import OPERATIONS, Operation
 
 
 @dataclass(frozen=True)
-class Row:
+class Entry:
     name: str
     task: Callable[[Spec], Task]
-    like: Operation = OPERATIONS["sendrecv"]
-    """The fixed-shape operation whose S, bus factor, root and reduction it shares."""
+    base: Operation = OPERATIONS["sendrecv"]
+    """The fixed-shape operation whose size, bus factor, root and reduction this one shares."""
     copies: int = 1
-    """How many times over it holds that operation's buffers."""
+    """The memory that it needs, as a multiple of the buffers of `base`."""
     two_ranks: bool = False
     """It runs between the first rank and the last, while the others sit out."""
     windowed: bool = False
@@ -34,38 +34,38 @@ class Row:
 
     def placements(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         """The wanted values of `in_place`, or the one form that the operation has."""
-        if not self.fixed_shape or not has_in_place(self.like):
+        if not self.fixed_shape or not has_in_place(self.base):
             return (False,)
-        return (True,) if self.like.in_place else wanted
+        return (True,) if self.base.in_place else wanted
 
     def blocks_held(self, ranks: int) -> int:
-        stacked = (self.like.stacked_input, self.like.stacked_output)
+        stacked = (self.base.stacked_input, self.base.stacked_output)
         return self.copies * sum(ranks if stack else 1 for stack in stacked)
 
 
-_ROWS = (
-    *(Row(name, Collective, operation) for name, operation in OPERATIONS.items()),
-    Row("barrier", Barrier, sized=False),
-    Row("all_gather_v", Uneven, OPERATIONS["all_gather"], copies=2),
-    Row("all_to_all_v", Uneven, OPERATIONS["all_to_all"], copies=2),
+_ENTRIES = (
+    *(Entry(name, Collective, operation) for name, operation in OPERATIONS.items()),
+    Entry("barrier", Barrier, sized=False),
+    Entry("all_gather_v", Uneven, OPERATIONS["all_gather"], copies=2),
+    Entry("all_to_all_v", Uneven, OPERATIONS["all_to_all"], copies=2),
     *(
-        Row(f"{name}_object", ObjectCollective, OPERATIONS[name], copies=2)
+        Entry(f"{name}_object", ObjectCollective, OPERATIONS[name], copies=2)
         for name in ("all_gather", "broadcast", "gather", "scatter")
     ),
-    Row("pingpong", PingPong, two_ranks=True),
-    Row("pingpong_object", ObjectPingPong, copies=2, two_ranks=True),
-    Row("bandwidth", Windowed, two_ranks=True, windowed=True),
-    Row("bibandwidth", Windowed, two_ranks=True, windowed=True),
-    Row("matrix", Link),
-    Row("pipeline", PipelineStep, copies=2),
+    Entry("pingpong", PingPong, two_ranks=True),
+    Entry("pingpong_object", ObjectPingPong, copies=2, two_ranks=True),
+    Entry("bandwidth", Windowed, two_ranks=True, windowed=True),
+    Entry("bibandwidth", Windowed, two_ranks=True, windowed=True),
+    Entry("matrix", MessageTask),
+    Entry("pipeline", PipelineStep, copies=2),
 )
 
-CATALOG = {row.name: row for row in _ROWS}
+CATALOG = {entry.name: entry for entry in _ENTRIES}
 
 
 def bus_factor(op: str, ranks: int) -> float:
     """busbw over algbw. Raises KeyError for an unknown operation."""
-    return CATALOG[op].like.bus_factor(ranks)
+    return CATALOG[op].base.bus_factor(ranks)
 
 
 def bandwidths(op: str, ranks: int, nbytes: int, time_us: float) -> tuple[float, float]:

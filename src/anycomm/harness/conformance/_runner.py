@@ -215,7 +215,7 @@ class Runner:
 
 
 def _failure_text(replies: Sequence[Payload], *, secondary: bool = True) -> str:
-    """The first few ranks' failures. Errors caused by another rank show only if there is no other."""
+    """The failures of the first few ranks. Secondary errors show only if there is no other."""
     ranked = list(enumerate(replies))
     found = [(rank, reply["failure"]) for rank, reply in ranked if reply.get("failure")]
     raised = [(rank, reply) for rank, reply in ranked if "raised" in reply]

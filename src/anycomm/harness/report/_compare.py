@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from anycomm.harness.report import _words
+from anycomm.harness.report import _format
 from anycomm.harness.report._read import Findings, StrPath, read
 from anycomm.harness.report._series import Curve, curves, has_noise_estimate, ratio, same_work
 from anycomm.harness.results import FormatError, Result
@@ -68,20 +68,20 @@ def compare(
         *(f"new: {warning}" for warning in after.warnings),
     ]
     olds, news = curves(before.runs), curves(after.runs)
-    partners = _partners(olds, news)
+    matches = _match_curves(olds, news)
     for index, curve in enumerate(olds):
-        _compare_curve(curve, news[partners[index]] if index in partners else None, found)
+        _compare_curve(curve, news[matches[index]] if index in matches else None, found)
     if not found.changes and not found.wrong:
         raise ValueError(
             f"{old} and {new} have no measurement in common. "
             f"The old has {_contents(olds)}. The new has {_contents(news)}."
             + "".join(f" Note on {warning}." for warning in found.warnings)
         )
-    if unmatched := [c for index, c in enumerate(news) if index not in partners.values()]:
+    if unmatched := [c for index, c in enumerate(news) if index not in matches.values()]:
         found.warnings.append(f"only in the new file: {_contents(unmatched)}")
     if bare := sum(not all(map(has_noise_estimate, (c.old, c.new))) for c in found.changes):
         found.warnings.append(
-            f"{bare} of {_words.counted(len(found.changes), 'measurement')} lack samples on "
+            f"{bare} of {_format.counted(len(found.changes), 'measurement')} lack samples on "
             "one side or both, so their noise is unknown there"
         )
     return found
@@ -94,29 +94,29 @@ def _measurements(path: StrPath, op: str | None, ranks: int | None) -> Findings:
     return found
 
 
-def _partners(olds: list[Curve], news: list[Curve]) -> dict[int, int]:
-    """The index of each old curve's new one. Repeated runs pair up in order."""
-    partners: dict[int, int] = {}
+def _match_curves(olds: list[Curve], news: list[Curve]) -> dict[int, int]:
+    """Maps each old curve's index to that of the matching new curve. Repeats pair up in order."""
+    matches: dict[int, int] = {}
     free = dict(enumerate(news))
     for exactly in (True, False):
         for i, old in enumerate(olds):
-            if i in partners:
+            if i in matches:
                 continue
             fits = [
                 j for j in free if (news[j].key == old.key if exactly else _alike(old, news[j]))
             ]
             # With two different candidates, either choice would be a guess.
             if len({news[j].key for j in fits}) == 1:
-                partners[i] = fits[0]
+                matches[i] = fits[0]
                 del free[fits[0]]
-    return partners
+    return matches
 
 
 def _alike(old: Curve, new: Curve) -> bool:
     """Whether they differ only in what one file doesn't say."""
     arrays = {old.key.array, new.key.array} - {None}
     same_backend = old.key.backend == new.key.backend and len(arrays) < 2
-    return (same_backend or old.foreign or new.foreign) and same_work(old.key, new.key)
+    return (same_backend or old.imported or new.imported) and same_work(old.key, new.key)
 
 
 def _compare_curve(old: Curve, new: Curve | None, found: Comparison) -> None:
@@ -125,7 +125,7 @@ def _compare_curve(old: Curve, new: Curve | None, found: Comparison) -> None:
         name = f"{old.label} -> {new.label} {old.key.title}"
     points = new.points if new else {}
     if absent := [size for size in old.points if size not in points]:
-        first, last = _words.size(absent[0]), _words.size(absent[-1])
+        first, last = _format.size(absent[0]), _format.size(absent[-1])
         where = first if len(absent) == 1 else f"{len(absent)} sizes from {first} to {last}"
         found.missing.append(f"{name} at {where}")
     for size, before in old.points.items():
@@ -147,8 +147,8 @@ def _change(name: str, old: Result, new: Result, threshold: float) -> Change:
 
 def _contents(found: list[Curve]) -> str:
     shown = [
-        f"{c.key.contender} {c.key.title} at {_words.size(min(c.points))} to "
-        f"{_words.size(max(c.points))}"
+        f"{c.key.contender} {c.key.title} at {_format.size(min(c.points))} to "
+        f"{_format.size(max(c.points))}"
         for c in found[:3]
     ]
     more = f"; and {len(found) - 3} more series" if len(found) > 3 else ""

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from anycomm.harness.report import _words
-from anycomm.harness.report._series import Contest, Curve
+from anycomm.harness.report import _format
+from anycomm.harness.report._series import Curve, CurveGroup
 from anycomm.harness.results import Matrix, Result
 from anycomm.harness.statistics import Interval, Ratio, median_interval
 
@@ -57,18 +57,18 @@ def against_baseline(result: Result) -> Ratio | None:
     return result.over(baseline, same_run=True)
 
 
-def latency(contest: Contest, styles: dict[str, Style]) -> Figure:
+def latency(group: CurveGroup, styles: dict[str, Style]) -> Figure:
     def point(result: Result) -> _Point:
         time = result.time_us or 0.0
-        tail = f", p99 {_words.duration(result.p99_us)}" if result.p99_us else ""
-        return _Point(result.bytes, time, interval(result), _words.duration(time) + tail)
+        tail = f", p99 {_format.duration(result.p99_us)}" if result.p99_us else ""
+        return _Point(result.bytes, time, interval(result), _format.duration(time) + tail)
 
-    figure = _curves(contest, styles, point, "time of a call")
-    return _with_log_axis(figure, lambda value: _short(_words.duration(value)))
+    figure = _curves(group, styles, point, "time of a call")
+    return _with_log_axis(figure, lambda value: _short(_format.duration(value)))
 
 
-def bandwidth(contest: Contest, styles: dict[str, Style]) -> Figure | None:
-    results = [result for curve in contest.curves for result in curve.points.values()]
+def bandwidth(group: CurveGroup, styles: dict[str, Style]) -> Figure | None:
+    results = [result for curve in group.curves for result in curve.points.values()]
     bus = all(result.busbw is not None for result in results if result.algbw is not None)
 
     def point(result: Result) -> _Point | None:
@@ -77,38 +77,38 @@ def bandwidth(contest: Contest, styles: dict[str, Style]) -> Figure | None:
             return None
         low, high = interval(result) or (0, 0)
         band = (value * time / high, value * time / low) if low and high else None
-        return _Point(result.bytes, value, band, f"{_words.number(value)} GB/s")
+        return _Point(result.bytes, value, band, f"{_format.number(value)} GB/s")
 
-    if contest.key.ranks == 1:  # the bus factor of most operations is then zero
+    if group.key.ranks == 1:  # the bus factor of most operations is then zero
         bus = False
-    figure = _curves(contest, styles, point, f"{'bus' if bus else 'algorithm'} bandwidth, GB/s")
+    figure = _curves(group, styles, point, f"{'bus' if bus else 'algorithm'} bandwidth, GB/s")
     figure["layout"]["yaxis"]["rangemode"] = "tozero"
     return figure if figure["data"] else None
 
 
-def overhead(contest: Contest, styles: dict[str, Style]) -> Figure | None:
+def overhead(group: CurveGroup, styles: dict[str, Style]) -> Figure | None:
     def point(result: Result) -> _Point | None:
         ratio = against_baseline(result)
         if ratio is None or result.baseline is None or not 0 < ratio.value < math.inf:
             return None
         added = (result.time_us or 0) - (result.baseline.time_us or 0)
-        note = f"{ratio.value:.2f}{_words.TIMES}, {'+' * (added > 0)}{_words.duration(added)}"
+        note = f"{ratio.value:.2f}{_format.TIMES}, {'+' * (added > 0)}{_format.duration(added)}"
         return _Point(result.bytes, ratio.value, ratio.interval, note + ", a tie" * ratio.tie)
 
-    figure = _curves(contest, styles, point, "anycomm's time over the library's")
+    figure = _curves(group, styles, point, "anycomm's time over the library's")
     if not figure["data"]:
         return None
     line = {"color": _INK, "width": 1, "dash": "dash"}
     level = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1, "line": line}
     figure["layout"]["shapes"] = [level]
-    return _with_log_axis(figure, lambda value: f"{value:g}{_words.TIMES}", holding=(0.75, 1.5))
+    return _with_log_axis(figure, lambda value: f"{value:g}{_format.TIMES}", holding=(0.75, 1.5))
 
 
 def pairs(matrix: Matrix) -> Figure:
     ranks = list(range(len(matrix.time_us)))
     notes = [
         [
-            "" if time is None else f"{source} to {to}: {_words.duration(time)}"
+            "" if time is None else f"{source} to {to}: {_format.duration(time)}"
             for to, time in enumerate(row)
         ]
         for source, row in enumerate(matrix.time_us)
@@ -128,7 +128,7 @@ def pairs(matrix: Matrix) -> Figure:
     if len(ranks) <= 32:
         trace |= {"xgap": 2, "ygap": 2}
     if len(ranks) <= 12:
-        cells = [["" if t is None else _words.number(t) for t in row] for row in matrix.time_us]
+        cells = [["" if t is None else _format.number(t) for t in row] for row in matrix.time_us]
         trace |= {"text": cells, "texttemplate": "%{text}"}
     axis = {"dtick": math.ceil(len(ranks) / 16) or 1, "showgrid": False, "zeroline": False}
     layout = _layout("to rank", "from rank")
@@ -144,11 +144,11 @@ def pairs(matrix: Matrix) -> Figure:
 
 
 def _curves(
-    contest: Contest, styles: dict[str, Style], point: Callable[[Result], _Point | None], what: str
+    group: CurveGroup, styles: dict[str, Style], point: Callable[[Result], _Point | None], what: str
 ) -> Figure:
     bands, lines = [], []
-    sizes = [size for size in contest.sizes if size] or [0]  # a log axis has no zero
-    for curve in contest.curves:
+    sizes = [size for size in group.sizes if size] or [0]  # a log axis has no zero
+    for curve in group.curves:
         points = [
             found._replace(wrong=bool(result.wrong))
             for size, result in curve.points.items()
@@ -163,18 +163,18 @@ def _curves(
             bands += _band(curve, points, styles[curve.label])
         lines.append(line)
     if len(sizes) == 1:
-        layout = _layout(_words.size(sizes[0]) if sizes[0] else "", what)
+        layout = _layout(_format.size(sizes[0]) if sizes[0] else "", what)
         layout["showlegend"] = False
         layout["xaxis"] |= {"type": "category", "range": [-0.5, len(lines) - 0.5]}
     else:
         layout, ticks = _layout("size", what), size_ticks(sizes[0], sizes[-1], 7)
-        labels = [_words.size(tick) for tick in ticks]
+        labels = [_format.size(tick) for tick in ticks]
         layout["xaxis"] |= {"type": "log", "tickvals": ticks, "ticktext": labels}
     return {"data": bands + lines, "layout": layout}
 
 
 def _dot(name: str, point: _Point, style: Style) -> dict[str, Any]:
-    """With one size there is no curve, so the contenders stand side by side."""
+    """A single size has no curve, so draw each contender as a dot with error bars."""
     low, high = point.ends
     whiskers = {"array": [high - point.value], "arrayminus": [point.value - low]}
     return {"x": [name], "error_y": whiskers | {"color": style.colour, "visible": low < high}}
@@ -199,7 +199,7 @@ def _line(curve: Curve, points: list[_Point], style: Style) -> dict[str, Any]:
         },
         "hoverinfo": "text",
         "hovertext": [
-            f"{name} at {_words.size(point.size)}: {point.note}{', WRONG DATA' * point.wrong}"
+            f"{name} at {_format.size(point.size)}: {point.note}{', WRONG DATA' * point.wrong}"
             for point in points
         ],
     }

@@ -15,7 +15,7 @@ _LARGEST = 2.0**62
 
 @dataclass(frozen=True)
 class Hints:
-    """The user's word on what a log leaves out. What a log does say comes first."""
+    """The user's values for what a log leaves out. A value in the log takes precedence."""
 
     op: str | None = None
     ranks: int | None = None
@@ -30,7 +30,7 @@ class Table:
     warnings: list[str] = field(default_factory=list)
 
 
-def figure(token: str) -> float | None:
+def parse_number(token: str) -> float | None:
     """A printed number; None for `N/A`, `inf` and the like."""
     try:
         value = float(token)

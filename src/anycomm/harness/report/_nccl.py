@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anycomm.harness.operations import OPERATIONS
-from anycomm.harness.report._logs import NCCL_TESTS, Hints, Table, figure, lines_named
+from anycomm.harness.report._logs import NCCL_TESTS, Hints, Table, lines_named, parse_number
+from anycomm.harness.report._nccl_infer import op_of_program, possible_ops, proven_ranks
 from anycomm.harness.report._nccl_rows import Layout, Row, without_messages
-from anycomm.harness.report._nccl_subject import op_of_program, possible_ops, proven_ranks
 from anycomm.harness.report._text import Line
 from anycomm.harness.results import (
     MEAN_OVER_RANKS,
@@ -128,7 +128,7 @@ def _table(draft: _Draft, hints: Hints) -> Table:
                 continue
             if draft.ours is not None and op == "broadcast" and not in_place:
                 continue  # ours is always in place, and is printed in both halves
-            if cells is None or figure(cells["time"]) is None:
+            if cells is None or parse_number(cells["time"]) is None:
                 damaged.add(row.line)
             else:
                 table.run.results.append(_result(draft, row, cells, op, ranks, in_place))
@@ -191,7 +191,7 @@ def _result(
     ranks: int | None,
     in_place: bool | None,
 ) -> Result:
-    value = {name: figure(token) for name, token in cells.items()}
+    value = {name: parse_number(token) for name, token in cells.items()}
     result = Result(
         backend=NCCL_TESTS,
         source=NCCL_TESTS,
@@ -223,7 +223,7 @@ def _result(
 
 
 def _make_ours(result: Result, said: dict[str, str]) -> None:
-    """Adds what nccl-tests' columns have no room for."""
+    """Fill in the fields from anycomm's own comment, which nccl-tests' columns have no room for."""
     result.backend = said.get("backend", "anycomm")
     result.source, result.statistic = "anycomm", MEDIAN_OF_SLOWEST
     result.array, result.device = said.get("array"), said.get("device")

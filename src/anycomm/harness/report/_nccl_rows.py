@@ -1,4 +1,4 @@
-"""Reads the rows of an nccl-tests table, and mends those that NCCL's own messages cut in pieces."""
+"""Reads the rows of an nccl-tests table, and rejoins those that NCCL's log messages split."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from anycomm._dtypes import ITEMSIZE
-from anycomm.harness.report._logs import NUMBER, figure
+from anycomm.harness.report._logs import NUMBER, parse_number
 from anycomm.harness.report._text import Line
 
 _C_TYPES = {"char": "int8", "int": "int32", "half": "float16", "float": "float32"}
@@ -32,7 +32,7 @@ _RANK_TAG = re.compile(r"\[\d+\] ")
 class Layout(NamedTuple):
     root: bool
     columns: tuple[str, ...]
-    """Of one half."""
+    """The column names of one half of the table: the out-of-place half, or the in-place one."""
     places: tuple[bool | None, ...] = (False, True)
     """Whether each half is in place."""
     cputime: bool = False
@@ -75,7 +75,7 @@ class Row:
     reduction: str | None
     heading: Layout | None
     figures: list[str] = field(default_factory=list)
-    mended: bool = False
+    rejoined: bool = False
 
     @classmethod
     def parse(cls, line: Line, heading: Layout | None) -> Self | None:
@@ -118,7 +118,7 @@ class Row:
         rest = text.split()[len(more) :]
         if more and (not rest or re.fullmatch(r"\d{4}-\d\d-\d\d", rest[0])):
             self.figures += more
-            self.mended = True
+            self.rejoined = True
 
     def halves(self) -> Iterator[tuple[bool | None, dict[str, str] | None]]:
         """Whether each half is in place, and its cells by column; None if they are damaged."""
@@ -126,12 +126,12 @@ class Row:
         for index, in_place in enumerate(layout.places):
             start = layout.root + index * len(layout.columns)
             cells = dict(zip(layout.columns, self.figures[start:], strict=False))
-            doubtful = self.mended or not self.whole or self.heading is None
+            doubtful = self.rejoined or not self.whole or self.heading is None
             sound = len(cells) >= min(len(_PLAIN), len(layout.columns))
-            yield in_place, cells if sound and not (doubtful and self._absurd(cells)) else None
+            yield in_place, cells if sound and not (doubtful and self._implausible(cells)) else None
 
-    def _absurd(self, cells: dict[str, str]) -> bool:
-        time, algbw = figure(cells["time"]), figure(cells.get("algbw", ""))
+    def _implausible(self, cells: dict[str, str]) -> bool:
+        time, algbw = parse_number(cells["time"]), parse_number(cells.get("algbw", ""))
         if cells["time"].upper() == "N/A" or self.layout.cputime:
             return False
         if not time or algbw is None:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from anycomm.harness.bench.catalog import bus_factor
-from anycomm.harness.report._logs import NUMBER, OSU, Hints, Table, figure, lines_named
+from anycomm.harness.report._logs import NUMBER, OSU, Hints, Table, lines_named, parse_number
 from anycomm.harness.report._text import Line
 from anycomm.harness.results import MEAN_OVER_RANKS, Result, Run
 
@@ -31,11 +31,12 @@ _OPS = {
     name: name for name in ("barrier", "broadcast", "gather", "reduce", "reduce_scatter", "scatter")
 }
 _PAIRWISE = ("pingpong", "bandwidth", "bibandwidth")
-# OSU prints one rank's share of these, and S is that times the ranks.
+# For these OSU prints one rank's share of the size, which must be multiplied by the ranks.
 _SHARED = ("all_gather", "all_gather_v", "all_to_all", "all_to_all_v", "gather", "scatter")
 _DTYPES = {"CHAR": "int8", "SIGNED_CHAR": "int8", "INT": "int32", "FLOAT": "float32"}
 _DTYPES |= {"DOUBLE": "float64"}
-# The first of these is a table's figure. A non-blocking test's "overall" includes computing.
+# The first of these columns that a table has is its time. The "overall" column of a non-blocking
+# test includes computation, so it is not used.
 _FIGURES = ("pure comm.(us)", "avg latency(us)", "latency(us)")
 
 
@@ -106,7 +107,7 @@ def _read_row(line: Line, draft: _Draft) -> None:
     # Sizes only grow, so other numbers are some other program's.
     if last and row.size <= last.size and "." not in row.cells.get(row.column, ""):
         return
-    if figure(row.cells.get(row.column, "")) is None or (last and row.size <= last.size):
+    if parse_number(row.cells.get(row.column, "")) is None or (last and row.size <= last.size):
         draft.unreadable.append(line.number)
     else:
         draft.rows.append(row)
@@ -165,7 +166,7 @@ def _device(draft: _Draft) -> str | None:
 
 
 def _result(draft: _Draft, row: _Row, op: str | None, ranks: int | None) -> Result:
-    value = figure(row.cells[row.column]) or 0.0
+    value = parse_number(row.cells[row.column]) or 0.0
     variant = _VARIANT.search((draft.title or "").lower())
     result = Result(
         backend=OSU,
@@ -180,16 +181,16 @@ def _result(draft: _Draft, row: _Row, op: str | None, ranks: int | None) -> Resu
         device=_device(draft),
         # OSU says only whether the data was right, so 1 stands for "at least one".
         wrong={"pass": 0, "fail": 1}.get(row.cells.get("validation", "").lower()),
-        p95_us=figure(row.cells.get("p95 tail lat(us)", "")),
-        p99_us=figure(row.cells.get("p99 tail lat(us)", "")),
+        p95_us=parse_number(row.cells.get("p95 tail lat(us)", "")),
+        p99_us=parse_number(row.cells.get("p99 tail lat(us)", "")),
     )
     if "mb/s" in row.column:
         result.algbw = round(value / 1000, 12)
-        result.time_us = figure(str(result.bytes / value)) if value else None
+        result.time_us = parse_number(str(result.bytes / value)) if value else None
     else:
         result.time_us = value
         if value and op != "barrier" and (ranks or op not in _SHARED):
-            result.algbw = figure(str(result.bytes / value / 1000))
+            result.algbw = parse_number(str(result.bytes / value / 1000))
     if result.algbw is not None and op and op in _OPS.values() and ranks:
         result.busbw = result.algbw * bus_factor(op, ranks)
     return result

@@ -11,16 +11,22 @@ from typing import Any, NamedTuple
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from anycomm.harness.report import _figures, _tables, _words
+from anycomm.harness.report import _figures, _format, _tables
 from anycomm.harness.report._figures import Figure, Style
 from anycomm.harness.report._read import Findings
-from anycomm.harness.report._series import TIE_WITHOUT_SAMPLES, Contest, Curve, contests, curves
-from anycomm.harness.report._winners import Stretch, stretches
+from anycomm.harness.report._series import (
+    TIE_WITHOUT_SAMPLES,
+    Curve,
+    CurveGroup,
+    curves,
+    group_curves,
+)
+from anycomm.harness.report._winners import SizeRange, size_ranges
 from anycomm.harness.results import Matrix
 
 
 class _Axis(NamedTuple):
-    """The winners' shared scale, in powers of two."""
+    """The size axis that all rows of the winners chart share, in powers of two."""
 
     low: float
     high: float
@@ -30,19 +36,19 @@ class _Axis(NamedTuple):
 
 
 class _Bar(NamedTuple):
-    stretch: Stretch
+    size_range: SizeRange
     left: float
     width: float
 
 
 def page(found: Findings, title: str | None = None) -> str:
     measured = curves(found.runs)
-    entered = [
-        contest
-        for contest in contests(measured)
-        if contest.key.op != "matrix" or len(contest.sizes) > 1  # else the heat map says it all
+    groups = [
+        group
+        for group in group_curves(measured)
+        if group.key.op != "matrix" or len(group.sizes) > 1  # for one size, the heat map is enough
     ]
-    labels = dict.fromkeys(curve.label for contest in entered for curve in contest.curves)
+    labels = dict.fromkeys(curve.label for group in groups for curve in group.curves)
     styles = {label: Style.nth(index) for index, label in enumerate(labels)}
     charts: list[Figure] = []
 
@@ -55,23 +61,23 @@ def page(found: Findings, title: str | None = None) -> str:
 
     cards = [
         {
-            "title": contest.key.title,
-            "latency": chart(_figures.latency(contest, styles)),
-            "bandwidth": chart(_figures.bandwidth(contest, styles) if any(contest.sizes) else None),
-            "overhead": chart(_figures.overhead(contest, styles)),
-            "table": _tables.figures(contest),
+            "title": group.key.title,
+            "latency": chart(_figures.latency(group, styles)),
+            "bandwidth": chart(_figures.bandwidth(group, styles) if any(group.sizes) else None),
+            "overhead": chart(_figures.overhead(group, styles)),
+            "table": _tables.figures(group),
         }
-        for contest in entered
+        for group in groups
     ]
     links = [
         {
-            "title": f"{curve.label}, {_words.size(size)}",
+            "title": f"{curve.label}, {_format.size(size)}",
             "run": curve.run,
             "chart": chart(_figures.pairs(matrix)),
             "faults": _faults(matrix),
         }
         for curve in measured
-        for size, matrix in _telling_matrices(curve)
+        for size, matrix in _matrices_to_show(curve)
     ]
     scripts = [get_plotlyjs(), _asset("page.js")]
     templates = jinja2.Environment(
@@ -84,7 +90,7 @@ def page(found: Findings, title: str | None = None) -> str:
         wrong=found.wrong_data(),
         warnings=found.warnings + _skips(found),
         styles=styles,
-        winners=_winners(entered),
+        winners=_winners(groups),
         tie_percent=round(100 * TIE_WITHOUT_SAMPLES),
         cards=cards,
         links=links,
@@ -110,7 +116,7 @@ def _facts(found: Findings) -> list[str]:
     timed = sum(result.time_us is not None for _, result in found.named_results())
     checks = sum(map(len, found.checks.values()))
     facts = [
-        _words.counted(n, noun) for n, noun in ((timed, "measurement"), (checks, "check")) if n
+        _format.counted(n, noun) for n, noun in ((timed, "measurement"), (checks, "check")) if n
     ]
     for key in ("cpu", "gpus", "devices", "date"):
         values = [run.environment.get(key) for run in found.runs.values()]
@@ -128,13 +134,13 @@ def _skips(found: Findings) -> list[str]:
             what = f"{name}: {result.key.contender} {result.key.title}"
             skipped.setdefault((what, result.skipped), []).append(result.bytes)
     return [
-        f"{what} was skipped at {', '.join(map(_words.size, sizes))}: {reason}"
+        f"{what} was skipped at {', '.join(map(_format.size, sizes))}: {reason}"
         for (what, reason), sizes in skipped.items()
     ]
 
 
-def _telling_matrices(curve: Curve) -> list[tuple[int, Matrix]]:
-    """The smallest size shows latency and the largest bandwidth; those between, only a fault."""
+def _matrices_to_show(curve: Curve) -> list[tuple[int, Matrix]]:
+    """The smallest size (latency), the largest (bandwidth), and any other that has a fault."""
     found = [(size, r.matrix) for size, r in curve.points.items() if r.matrix and r.matrix.time_us]
     return [
         (size, matrix)
@@ -149,65 +155,65 @@ def _faults(matrix: Matrix) -> list[str]:
         *(f"The link from rank {a} to rank {b} is slow." for a, b in matrix.slow_links),
         *(f"Rank {rank} is slow with every peer: suspect its host." for rank in matrix.slow_ranks),
         *(
-            f"Rank {rank} arrives {_words.duration(late[rank]) + ' ' if late else ''}late."
+            f"Rank {rank} arrives {_format.duration(late[rank]) + ' ' if late else ''}late."
             for rank in matrix.late_ranks
         ),
     ]
 
 
-def _winners(entered: list[Contest]) -> dict[str, Any]:
-    rivalries = {at: contest for at, contest in enumerate(entered) if len(contest.curves) > 1}
-    sizes = sorted({size for contest in rivalries.values() for size in contest.sizes if size})
+def _winners(groups: list[CurveGroup]) -> dict[str, Any]:
+    compared = {at: group for at, group in enumerate(groups) if len(group.curves) > 1}
+    sizes = sorted({size for group in compared.values() for size in group.sizes if size})
     sizes = sizes or [1]
     axis = _Axis(math.log2(sizes[0]) - 0.5, math.log2(sizes[-1]) + 0.5)
     rows = [
-        {"card": at, "title": contest.key.title, "bars": _bars(contest, axis)}
-        for at, contest in rivalries.items()
+        {"card": at, "title": group.key.title, "bars": _bars(group, axis)}
+        for at, group in compared.items()
     ]
-    outcomes = [stretch for contest in rivalries.values() for stretch in stretches(contest)]
+    outcomes = [size_range for group in compared.values() for size_range in size_ranges(group)]
     wins = Counter(s.leaders[0] for s in outcomes if s.won for _ in s.sizes)
-    labels = dict.fromkeys(c.label for contest in rivalries.values() for c in contest.curves)
+    labels = dict.fromkeys(c.label for group in compared.values() for c in group.curves)
     ticks = _figures.size_ticks(sizes[0], sizes[-1], 8) if sizes != [1] else []
     return {
         "rows": rows,
         "wins": sorted(((label, wins[label]) for label in labels), key=lambda win: -win[1]),
         "ties": sum(len(s.sizes) for s in outcomes if s.contested and not s.won),
         "contested": sum(len(s.sizes) for s in outcomes if s.contested),
-        "ticks": [(_words.size(tick), axis.percent(math.log2(tick))) for tick in ticks],
+        "ticks": [(_format.size(tick), axis.percent(math.log2(tick))) for tick in ticks],
         "alone": [
-            {"card": at, "title": contest.key.title, **_summary(contest)}
-            for at, contest in enumerate(entered)
-            if at not in rivalries
+            {"card": at, "title": group.key.title, **_summary(group)}
+            for at, group in enumerate(groups)
+            if at not in compared
         ],
     }
 
 
-def _bars(contest: Contest, axis: _Axis) -> list[_Bar]:
-    """Each stretch reaches halfway to its neighbours."""
-    found = stretches(contest)
-    sized = [stretch for stretch in found if stretch.sizes != (0,)]
+def _bars(group: CurveGroup, axis: _Axis) -> list[_Bar]:
+    """A bar for each size range, which extends halfway to its neighbours."""
+    found = size_ranges(group)
+    sized = [size_range for size_range in found if size_range.sizes != (0,)]
     if not sized:
         return [_Bar(found[0], 0, 100)]
-    ends = [[math.log2(size) for size in stretch.sizes if size] for stretch in sized]
+    ends = [[math.log2(size) for size in size_range.sizes if size] for size_range in sized]
     middles = ((before[-1] + after[0]) / 2 for before, after in pairwise(ends))
     edges = map(axis.percent, (ends[0][0] - 0.5, *middles, ends[-1][-1] + 0.5))
     return [
-        _Bar(stretch, left, round(right - left, 3))
-        for stretch, (left, right) in zip(sized, pairwise(edges), strict=True)
+        _Bar(size_range, left, round(right - left, 3))
+        for size_range, (left, right) in zip(sized, pairwise(edges), strict=True)
     ]
 
 
-def _summary(contest: Contest) -> dict[str, str]:
-    """The two figures that people ask of a curve: its latency, and its peak."""
-    curve = contest.curves[0]
+def _summary(group: CurveGroup) -> dict[str, str]:
+    """A curve's time at the smallest size, and its peak bus bandwidth."""
+    curve = group.curves[0]
     sound = [result for result in curve.points.values() if not result.wrong]
     if not sound:
         return {"label": curve.label, "latency": "wrong data", "peak": ""}
     first, peak = sound[0], max(sound, key=lambda result: result.busbw or 0)
     return {
         "label": curve.label,
-        "latency": f"{_words.duration(first.time_us or 0)} at {_words.size(first.bytes)}",
-        "peak": f"{_words.number(peak.busbw)} GB/s at {_words.size(peak.bytes)}"
+        "latency": f"{_format.duration(first.time_us or 0)} at {_format.size(first.bytes)}",
+        "peak": f"{_format.number(peak.busbw)} GB/s at {_format.size(peak.bytes)}"
         if peak.busbw
         else "",
     }

@@ -111,7 +111,7 @@ def _read_file(path: str, name: str, hints: Hints, found: Findings) -> None:
     if not start:
         raise FormatError(f"{path}: it is empty")
     problem = f"it holds no benchmark results; {_EXPECTED}"
-    if start in "{[":  # launchers' prefixes start so too
+    if start in "{[":  # a launcher's line prefix may start this way too
         try:
             data = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -155,7 +155,7 @@ def _read_json(data: Any, path: str, name: str, found: Findings) -> None:
         if not run.results:
             why = f"; the run stopped: {run.stopped}" if run.stopped else ""
             raise FormatError(f"{path}: it holds no results{why}")
-        for label, part in _taken_apart(run, name, path).items():
+        for label, part in _unmerged(run, name, path).items():
             found.runs[_unused(label, found.runs)] = part
     elif isinstance(data, dict) and "nccl_version" in data:
         raise FormatError(f"{path}: it is nccl-tests' JSON; give the text that it printed instead")
@@ -166,7 +166,7 @@ def _read_json(data: Any, path: str, name: str, found: Findings) -> None:
         )
 
 
-def _taken_apart(run: Run, name: str, path: str) -> dict[str, Run]:
+def _unmerged(run: Run, name: str, path: str) -> dict[str, Run]:
     """Undoes `Findings.merged`."""
     about = run.extra.get("runs")
     if not isinstance(about, dict):

@@ -1,4 +1,4 @@
-"""Sorts results into curves, and curves into the contests that they can fairly enter."""
+"""Sorts results into curves, and groups the curves that measured the same work."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -8,10 +8,10 @@ from anycomm.harness.report._nccl import CPUTIME
 from anycomm.harness.results import Result, Run, SeriesKey, series
 from anycomm.harness.statistics import RESOLUTION, Interval, Ratio, median, median_interval
 
-# A log has no samples to reckon noise from, so a smaller difference than this proves nothing.
+# A log has no samples to estimate noise from, so a difference below this is a tie.
 TIE_WITHOUT_SAMPLES = 0.05
 _LAST_DIGIT_US = 0.005
-_MAY_BE_UNSAID = ("dtype", "reduction", "root", "in_place", "mode", "window", "device")
+_OPTIONAL_FIELDS = ("dtype", "reduction", "root", "in_place", "mode", "window", "device")
 
 
 @dataclass
@@ -23,12 +23,12 @@ class Curve:
     label: str = ""
 
     @property
-    def foreign(self) -> bool:
+    def imported(self) -> bool:
         return self.key.backend in (NCCL_TESTS, OSU)
 
 
 @dataclass
-class Contest:
+class CurveGroup:
     """Curves that measured the same work."""
 
     key: SeriesKey
@@ -72,9 +72,9 @@ def _label(found: list[Curve]) -> None:
         curve.label = curve.key.contender if len(arrays) > 1 else str(curve.key.backend)
     clashing = {
         curve.label
-        for contest in contests(found)
-        for entries in [Counter(curve.label for curve in contest.curves)]
-        for curve in contest.curves
+        for group in group_curves(found)
+        for entries in [Counter(curve.label for curve in group.curves)]
+        for curve in group.curves
         if entries[curve.label] > 1
     }
     for curve in found:
@@ -90,7 +90,7 @@ def same_work(a: SeriesKey, b: SeriesKey) -> bool:
     if a.op is None or a.ranks is None or (a.mode == CPUTIME) != (b.mode == CPUTIME):
         return False
     for name, mine, theirs in zip(a._fields, a, b, strict=True):
-        if mine != theirs and not (name in _MAY_BE_UNSAID and None in (mine, theirs)):
+        if mine != theirs and not (name in _OPTIONAL_FIELDS and None in (mine, theirs)):
             # OSU moves bytes as MPI_CHAR, and only a reduction cares what they are.
             if name == "dtype" and "int8" in (mine, theirs) and not (a.reduction or b.reduction):
                 continue
@@ -98,23 +98,23 @@ def same_work(a: SeriesKey, b: SeriesKey) -> bool:
     return True
 
 
-def contests(found: list[Curve]) -> list[Contest]:
-    """Another program's curve joins every contest that fits what its log says."""
-    entered: dict[SeriesKey, Contest] = {}
-    for curve in sorted(found, key=lambda curve: (curve.foreign, curve.key.backend == OSU)):
+def group_curves(found: list[Curve]) -> list[CurveGroup]:
+    """Group curves by workload. An imported curve joins every group that fits its log."""
+    groups: dict[SeriesKey, CurveGroup] = {}
+    for curve in sorted(found, key=lambda curve: (curve.imported, curve.key.backend == OSU)):
         key = curve.key.workload
         fitting = [
-            contest
-            for contest in (entered.values() if curve.foreign else ())
-            if contest.key == key
+            group
+            for group in (groups.values() if curve.imported else ())
+            if group.key == key
             or (
-                same_work(contest.key, key)
-                and not any(rival.run == curve.run for rival in contest.curves)
+                same_work(group.key, key)
+                and not any(rival.run == curve.run for rival in group.curves)
             )
         ]
-        for contest in fitting or [entered.setdefault(key, Contest(key))]:
-            contest.curves.append(curve)
-    return list(entered.values())
+        for group in fitting or [groups.setdefault(key, CurveGroup(key))]:
+            group.curves.append(curve)
+    return list(groups.values())
 
 
 def bounds(result: Result) -> Interval:

@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from anycomm.harness.report import _words
+from anycomm.harness.report import _format
 from anycomm.harness.report._figures import against_baseline, interval
 from anycomm.harness.report._read import Check
-from anycomm.harness.report._series import Contest
+from anycomm.harness.report._series import CurveGroup
 from anycomm.harness.results import Result, Run
 
 
 def _time(value: float | None) -> str:
-    return "" if value is None else _words.duration(value)
+    return "" if value is None else _format.duration(value)
 
 
 def _number(value: float | None) -> str:
-    return "" if value is None else _words.number(value)
+    return "" if value is None else _format.number(value)
 
 
 def _range(result: Result) -> str:
@@ -31,7 +31,7 @@ def _over_ranks(result: Result) -> str:
 
 def _overhead(result: Result) -> str:
     ratio = against_baseline(result)
-    return f"{ratio.value:.2f}{_words.TIMES}{' (tie)' * ratio.tie}" if ratio else ""
+    return f"{ratio.value:.2f}{_format.TIMES}{' (tie)' * ratio.tie}" if ratio else ""
 
 
 def _overlap(result: Result) -> str:
@@ -74,12 +74,12 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
 }
 
 
-def figures(contest: Contest) -> tuple[list[str], list[list[str]]]:
-    """The headings and rows of a contest's figures, without the columns that nothing fills."""
+def figures(group: CurveGroup) -> tuple[list[str], list[list[str]]]:
+    """The headings and rows of a group's table, without its empty columns."""
     rows = [
-        [_words.size(size), curve.label, *(cell(curve.points[size]) for cell in _COLUMNS.values())]
-        for size in contest.sizes
-        for curve in contest.curves
+        [_format.size(size), curve.label, *(cell(curve.points[size]) for cell in _COLUMNS.values())]
+        for size in group.sizes
+        for curve in group.curves
         if size in curve.points
     ]
     headings = ["size", "contender", *_COLUMNS]
@@ -128,7 +128,7 @@ def environment(run: Run) -> dict[str, list[tuple[str, str]]]:
 def _entries(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for name, value in values.items():
         if name.endswith("_bytes") and type(value) is int and 0 <= value < 2**63:
-            yield name.removesuffix("_bytes"), _words.size(value)
+            yield name.removesuffix("_bytes"), _format.size(value)
         elif value not in (None, "", [], {}):
             items = value if isinstance(value, list) else [value]
             separator = "\n" if any(isinstance(item, dict) for item in items) else ", "

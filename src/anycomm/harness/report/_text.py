@@ -22,7 +22,7 @@ _LONGEST_LINE = 2000
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,256}(?:\x07|\x1b\\)|\(B)")
 _INVISIBLE = re.compile("[\0\ufeff\u200b]")
 _WIDE_SPACES = re.compile("[\xa0\u2000-\u200a\u202f\u3000]")
-_LANDMARK = re.compile(
+_BENCHMARK_COMMENT = re.compile(
     r"#\s*(?:size\s|bytes\s+N\s|nThread\s|Collective test|OSU\s|Out of bounds|Avg\s|Rank\s+\d)",
     re.IGNORECASE,
 )
@@ -96,7 +96,9 @@ def streams(text: str) -> list[list[Line]]:
 
     # pdsh and srun interleave the tables of separate jobs, and only the prefix tells them apart.
     used = Counter(tag for tag, _ in tagged)
-    printers = {tag for tag, line in tagged if used[tag] > 2 and _LANDMARK.search(line.text)}
+    printers = {
+        tag for tag, line in tagged if used[tag] > 2 and _BENCHMARK_COMMENT.search(line.text)
+    }
     if len(printers) < 2 or not _interleaved([tag for tag, _ in tagged if tag in printers]):
         return [[line for _, line in tagged]]
     apart: dict[str, list[Line]] = {}
@@ -114,11 +116,11 @@ def _interleaved(tags: list[str]) -> bool:
 
 def _learn_prefix(lines: list[Line]) -> re.Pattern[str] | None:
     shapes = Counter(
-        _shape(line.text[: found.start()])
+        _prefix_pattern(line.text[: found.start()])
         for line in lines
-        if "#" in line.text and (found := _LANDMARK.search(line.text))
+        if "#" in line.text and (found := _BENCHMARK_COMMENT.search(line.text))
     )
-    # One use proves nothing: it may be the stump of a row, with the next run's title behind it.
+    # A prefix that is seen once may be a truncated row, followed by the next run's title.
     known = [
         shape
         for shape, uses in shapes.most_common(64)
@@ -129,7 +131,7 @@ def _learn_prefix(lines: list[Line]) -> re.Pattern[str] | None:
     return re.compile("|".join(sorted(known, key=len, reverse=True)))
 
 
-def _shape(prefix: str) -> str:
+def _prefix_pattern(prefix: str) -> str:
     """A pattern for the prefix, with its numbers and padding free to change."""
     parts = re.findall(r"\d+|[^\d\s]+", prefix)
     if not parts or (len(parts) > 1 and re.fullmatch(r"\s*\d+\s+[\d.]+(\s[\s\w./+-]*)?", prefix)):

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from itertools import groupby
 
-from anycomm.harness.report import _words
-from anycomm.harness.report._series import Contest, beats
+from anycomm.harness.report import _format
+from anycomm.harness.report._series import CurveGroup, beats
 
 
 @dataclass(frozen=True)
-class Stretch:
+class SizeRange:
     """Neighbouring sizes with the same outcome."""
 
     sizes: tuple[int, ...]
@@ -24,7 +24,7 @@ class Stretch:
 
     @property
     def span(self) -> str:
-        first, last = (_words.size(self.sizes[end]) for end in (0, -1))
+        first, last = (_format.size(self.sizes[end]) for end in (0, -1))
         return first if len(self.sizes) == 1 else f"{first} to {last}"
 
     @property
@@ -34,7 +34,7 @@ class Stretch:
     @property
     def how(self) -> str:
         if self.margins:
-            least, most = _words.factor(min(self.margins)), _words.factor(max(self.margins))
+            least, most = _format.factor(min(self.margins)), _format.factor(max(self.margins))
             return f"{most if least == most else f'{least[:-1]} to {most}'} as fast"
         if not self.leaders:
             return "wrong data"
@@ -45,29 +45,29 @@ class Stretch:
         return f"{where}{self.who} ({self.how})"
 
 
-def stretches(contest: Contest) -> list[Stretch]:
+def size_ranges(group: CurveGroup) -> list[SizeRange]:
     found = []
-    singles = (_at(contest, size) for size in contest.sizes)
-    for (leaders, contested), group in groupby(singles, lambda s: (s.leaders, s.contested)):
-        alike = list(group)
+    singles = (_at(group, size) for size in group.sizes)
+    for (leaders, contested), neighbours in groupby(singles, lambda s: (s.leaders, s.contested)):
+        alike = list(neighbours)
         sizes = tuple(single.sizes[0] for single in alike)
         margins = tuple(margin for single in alike for margin in single.margins)
-        found.append(Stretch(sizes, leaders, contested, margins))
+        found.append(SizeRange(sizes, leaders, contested, margins))
     return found
 
 
-def _at(contest: Contest, size: int) -> Stretch:
+def _at(group: CurveGroup, size: int) -> SizeRange:
     # Wrong answers win nothing, however fast.
-    field = [c for c in contest.curves if size in c.points and not c.points[size].wrong]
-    if len(field) < 2:
-        return Stretch((size,), tuple(curve.label for curve in field), False, ())
-    best = min(field, key=lambda curve: curve.points[size].time_us or 0)
+    valid = [c for c in group.curves if size in c.points and not c.points[size].wrong]
+    if len(valid) < 2:
+        return SizeRange((size,), tuple(curve.label for curve in valid), False, ())
+    best = min(valid, key=lambda curve: curve.points[size].time_us or 0)
     margins = [
         None
         if curve is best
         else beats(best.points[size], curve.points[size], same_run=curve.run == best.run)
-        for curve in field
+        for curve in valid
     ]
-    leaders = tuple(c.label for c, margin in zip(field, margins, strict=True) if margin is None)
+    leaders = tuple(c.label for c, margin in zip(valid, margins, strict=True) if margin is None)
     lead = (min(margin for margin in margins if margin),) if len(leaders) == 1 else ()
-    return Stretch((size,), leaders, True, lead)
+    return SizeRange((size,), leaders, True, lead)

@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Formats numbers, sizes and times for people to read."""
 
 import math
 import re

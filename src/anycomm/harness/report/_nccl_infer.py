@@ -1,11 +1,11 @@
-"""Works out the operation and the ranks of an nccl-tests table, where its figures prove them."""
+"""Infers the operation and the number of ranks of an nccl-tests table from its numbers."""
 
 import math
 import re
 
 from anycomm.harness.bench.catalog import bus_factor
 from anycomm.harness.operations import OPERATIONS
-from anycomm.harness.report._logs import figure
+from anycomm.harness.report._logs import parse_number
 from anycomm.harness.report._nccl_rows import Row
 
 _PROGRAMS = {"alltoall": "all_to_all", "alltoallv": "all_to_all_v"}
@@ -39,7 +39,7 @@ def possible_ops(rows: list[Row], ranks: int | None) -> list[str]:
 
 
 def proven_ranks(rows: list[Row]) -> int | None:
-    """From size over count, or from all_reduce's bus factor where the digits leave one answer."""
+    """The number of ranks, if size / count or all_reduce's bus factor allows only one."""
     blocks = _blocks(rows)
     if blocks and blocks > 1:
         return blocks
@@ -67,7 +67,7 @@ def _factor_range(rows: list[Row]) -> tuple[float, float]:
 
 
 def _rounded(token: str) -> tuple[float, float] | None:
-    value = figure(token)
+    value = parse_number(token)
     if value is None or "e" in token.lower():
         return None
     slack = 0.51 * 10.0 ** -len(token.partition(".")[2])

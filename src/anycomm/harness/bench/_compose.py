@@ -13,7 +13,7 @@ _SPIN_SECONDS = 0.5
 
 
 def rotating(actions: Sequence[Action]) -> Action:
-    """Each call makes the next of the actions."""
+    """An action that runs the next of `actions` each time that it is called."""
     if len(actions) == 1:
         return actions[0]
     turns = itertools.cycle(actions)
@@ -32,13 +32,13 @@ def queued(start: Action, window: int) -> Action:
     return drain
 
 
-def beside(start: Action, other: Action) -> Action:
+def start_both(start: Action, other: Action) -> Action:
     """Start both, and give all their `Work`s."""
     return lambda: start() + other()
 
 
 def on_stream(action: Action, arrays: Arrays, stream: int | None) -> Action:
-    """Run it on that stream of the device: work on one stream would never overlap."""
+    """Run `action` on that device stream, since work on a single stream never overlaps."""
     if stream is None:
         return action
     using = _arrays.adapter_named(arrays.framework).using
@@ -50,8 +50,8 @@ def on_stream(action: Action, arrays: Arrays, stream: int | None) -> Action:
     return switched
 
 
-def finished(action: Action, finish: Action) -> Action:
-    """Run it, and wait for what it only enqueued."""
+def then_wait(action: Action, finish: Action) -> Action:
+    """Run `action`, then `finish`, which waits for the device work that it enqueued."""
     if finish is nothing:
         return action
 
@@ -63,10 +63,11 @@ def finished(action: Action, finish: Action) -> Action:
     return whole
 
 
-def settled(arrays: Arrays, synchronize: Action) -> Action:
-    """Wait until the device has done all that the current stream was given.
+def device_wait(arrays: Arrays, synchronize: Action) -> Action:
+    """An action that waits for all the work on the device's current stream.
 
-    Spinning on an event adds least to the time. `synchronize` has the deadline and sees failures.
+    It spins on an event, which adds the least to the measured time. After `_SPIN_SECONDS` it calls
+    `synchronize`, which has a deadline and reports failures.
     """
     record, device = _arrays.adapter_named(arrays.framework).record, arrays.device
 
