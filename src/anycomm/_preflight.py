@@ -80,9 +80,11 @@ def _check(comm: anycomm.Communicator, began: float, timeout: float) -> Prefligh
         fault = f"gathered the rank ids as {order}"
     elif neighbour != before:
         fault = f"received {neighbour} as the id of rank {before}"
-    # Shared, so that all ranks reach one verdict.
-    told = comm.all_gather_object((socket.gethostname(), str(comm.device), fault), timeout=left())
-    hosts, devices, faults = zip(*told, strict=True)
+    # Share the findings, so that all ranks pass or fail together.
+    reports = comm.all_gather_object(
+        (socket.gethostname(), str(comm.device), fault), timeout=left()
+    )
+    hosts, devices, faults = zip(*reports, strict=True)
     if wrong := [rank for rank, fault in enumerate(faults) if fault]:
         raise CommError(
             f"preflight failed on {comm.backend}: rank {wrong[0]} {faults[wrong[0]]}; the library "

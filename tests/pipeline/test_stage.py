@@ -132,16 +132,18 @@ def pair():
 
 
 def messages_in_a_step(comm, links):
-    from anycomm.pipeline import _lanes
+    from anycomm.pipeline import _transports
 
-    posted, posting = [], _lanes.Lane.posting
-    _lanes.Lane.posting = lambda lane, array: posted.append(array) or posting(lane, array)
+    posted, posting = [], _transports.Transport.posting
+    _transports.Transport.posting = lambda transport, array: (
+        posted.append(array) or posting(transport, array)
+    )
     with Stage(comm, arrays="numpy", inputs=links, outputs=links) as stage:
         stage.queue_activation(X, 1 - comm.rank)
         stage.expect_activation(1 - comm.rank)
         stage.run_communication()
         assert (stage.activations[0] == X).all()
-    _lanes.Lane.posting = posting
+    _transports.Transport.posting = posting
     return len(posted)
 
 

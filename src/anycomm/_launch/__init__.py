@@ -1,1 +1,1 @@
-"""Launchers: reading what one has told this process, and being one."""
+"""Detects the launcher that started this process, and launches local ranks."""

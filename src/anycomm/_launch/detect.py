@@ -20,7 +20,7 @@ class LaunchError(CommError, ValueError):
 
 
 def detect(environ: Environ = os.environ) -> Launch:
-    """The innermost launcher's account of this process."""
+    """This process's rank, world size and job, according to the innermost launcher."""
     # These two are started by cluster launchers, and start none themselves.
     if environ.get("TORCHELASTIC_RUN_ID"):
         return _torchrun(environ)
@@ -45,7 +45,7 @@ def is_launcher_variable(name: str) -> bool:
 
 
 def _spawned_under(outer: Launch, environ: Environ) -> bool:
-    """Whether RANK is news from a spawner inside `outer`, and not a copy or a leftover."""
+    """Whether RANK was set by a spawner running inside `outer`, and not copied or left over."""
     size = environ.get("WORLD_SIZE", "")
     if not (environ.get("RANK") and size.isdecimal()) or int(size) <= outer.size:
         return False
@@ -53,14 +53,14 @@ def _spawned_under(outer: Launch, environ: Environ) -> bool:
 
 
 def _torchrun(environ: Environ) -> Launch:
-    place = _place(environ, "RANK", "WORLD_SIZE", *_LOCAL)
+    place = _ranks_and_sizes(environ, "RANK", "WORLD_SIZE", *_LOCAL)
     job = _join(environ, "TORCHELASTIC_RUN_ID", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
     return Launch("torchrun", *place, _address(environ), f"torchrun:{job}")
 
 
 def _paddle(environ: Environ) -> Launch:
     names = ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_RANK", "PADDLE_LOCAL_SIZE")
-    place = _place(environ, *names)
+    place = _ranks_and_sizes(environ, *names)
     # Rank 0's own endpoint comes first, as Paddle's default group takes the master's.
     endpoint = environ.get("PADDLE_TRAINER_ENDPOINTS", "").partition(",")[0]
     if environ.get("ANYCOMM_ADDR") or not (endpoint or environ.get("PADDLE_MASTER")):
@@ -77,7 +77,9 @@ def _open_mpi(environ: Environ) -> Launch | None:
     if not (environ.get(names[0]) or environ.get(names[1])):
         return None
     job = _join(environ, "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "ANYCOMM_JOB")
-    return Launch("openmpi", *_place(environ, *names), _address(environ), f"openmpi:{job}")
+    return Launch(
+        "openmpi", *_ranks_and_sizes(environ, *names), _address(environ), f"openmpi:{job}"
+    )
 
 
 def _mpich(environ: Environ) -> Launch | None:
@@ -85,7 +87,7 @@ def _mpich(environ: Environ) -> Launch | None:
         return None
     if environ.get("SLURM_PROCID") and not environ.get("MPI_LOCALNRANKS"):
         return None  # srun speaks PMI too
-    place = _place(environ, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+    place = _ranks_and_sizes(environ, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
     address = _address(environ)
     # MPICH exports no job id. On one host the process that started the ranks stands for one.
     job = _process_manager() if place[3] == place[1] else address
@@ -118,7 +120,9 @@ def _slurm(environ: Environ) -> Launch | None:
     elif not 0 <= step < _FIRST_SPECIAL_STEP:
         return None
     count = "SLURM_STEP_NUM_TASKS" if environ.get("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
-    rank, size, local_rank, _ = _place(environ, "SLURM_PROCID", count, "SLURM_LOCALID", "")
+    rank, size, local_rank, _ = _ranks_and_sizes(
+        environ, "SLURM_PROCID", count, "SLURM_LOCALID", ""
+    )
     job_id = _number(environ, "SLURM_JOB_ID") if environ.get("SLURM_JOB_ID") else 0
     port = 20000 + (job_id * 101 + (step or 0)) % 9000  # below the kernel's and torch's ports
     address = _address(environ, port)
@@ -144,14 +148,14 @@ def _tasks_here(environ: Environ, size: int) -> int | None:
 
 
 def _plain(environ: Environ) -> Launch:
-    place = _place(environ, "RANK", "WORLD_SIZE", *_LOCAL)
+    place = _ranks_and_sizes(environ, "RANK", "WORLD_SIZE", *_LOCAL)
     if job := environ.get("ANYCOMM_JOB"):
         return Launch("anycomm", *place, _address(environ), f"anycomm:{job}")
     address = _required_address(environ, "WORLD_SIZE", place[1])
     return Launch("env", *place, address, f"env:{address}")
 
 
-def _place(
+def _ranks_and_sizes(
     environ: Environ, rank_name: str, size_name: str, local_name: str, local_size_name: str
 ) -> tuple[int, int, int | None, int | None]:
     if environ.get(size_name) == "1" and not environ.get(rank_name):

@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection
 
 
-def members(sessions: Collection[int]) -> list[int]:
+def live_processes(sessions: Collection[int]) -> list[int]:
     """The live processes in these sessions."""
     found = []
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
@@ -23,15 +23,15 @@ def members(sessions: Collection[int]) -> list[int]:
     return found
 
 
-def end(sessions: Collection[int], patience: float = 3.0) -> None:
-    """Ask first, so that mpirun removes its files, and then insist."""
+def end(sessions: Collection[int], grace: float = 3.0) -> None:
+    """Send SIGTERM, so that mpirun can remove its files, then SIGKILL after `grace` seconds."""
     for number in (signal.SIGTERM, signal.SIGKILL):
-        limit = time.monotonic() + patience
-        told = set()
-        while (alive := members(sessions)) and time.monotonic() < limit:
+        limit = time.monotonic() + grace
+        signalled = set()
+        while (alive := live_processes(sessions)) and time.monotonic() < limit:
             for pid in alive:
-                if pid not in told:
-                    told.add(pid)
+                if pid not in signalled:
+                    signalled.add(pid)
                     with contextlib.suppress(OSError):
                         os.kill(pid, number)
             time.sleep(0.01)

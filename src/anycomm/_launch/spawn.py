@@ -103,7 +103,7 @@ class Ranks:
     def suspend(self, number: int) -> None:
         """Ctrl-Z: stop the job and this process, until the shell continues this one."""
         for action in (signal.SIGSTOP, signal.SIGCONT):
-            for pid in reaper.members({process.pid for process in self._processes}):
+            for pid in reaper.live_processes({process.pid for process in self._processes}):
                 with contextlib.suppress(OSError):
                     os.kill(pid, action)
             if action == signal.SIGSTOP:
@@ -126,7 +126,7 @@ class Ranks:
         for rank, process in enumerate(self._processes):
             if rank in self._statuses:
                 continue
-            # Left as a zombie, so that no stranger can get the number of its session.
+            # Leave it as a zombie, so that no other process can reuse its session id.
             ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if ended is None:
                 continue
@@ -141,7 +141,7 @@ class Ranks:
                 self._failure, self._limit = status, time.monotonic() + GRACE
 
     def first_failure(self) -> str:
-        """Empty if there was none, or if mpirun has told of it."""
+        """Which rank failed first, in words. Empty if none did, or if mpirun has reported it."""
         failed = [item for item in self._statuses.items() if 0 < item[1] == self._failure < 128]
         if self._mpi or not failed:
             return ""
@@ -207,7 +207,7 @@ def find_mpirun() -> str | None:
 
 
 def mpirun(n: int) -> list[str]:
-    """The words that start n ranks on this host, however few its cores."""
+    """The mpirun command that starts n ranks on this host, even if it has fewer cores."""
     program = find_mpirun()
     if program is None:
         raise BackendUnavailableError(

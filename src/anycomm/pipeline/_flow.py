@@ -6,22 +6,24 @@ from typing import TYPE_CHECKING, Any
 
 from anycomm._arrays import adapter_named, adapter_of, describe, framework_of, from_numpy, to_numpy
 from anycomm._device import Device
-from anycomm.pipeline._lanes import Lane
 from anycomm.pipeline._spec import Spec, blank_header, decode, encode, spec_of
+from anycomm.pipeline._transports import Transport
 
 if TYPE_CHECKING:
     from anycomm import Work
 
 Transfer = Generator["Work[Any]", None, None]
-"""Posts work and yields it, to be resumed when that is done."""
+"""A generator that posts work and yields it. It is resumed when that work is done."""
 
 
 class Flow:
+    """The send and receive queues for one kind of tensor: activations or gradients."""
+
     def __init__(
         self,
         kind: str,
         rank: int,
-        lanes: tuple[Lane, Lane],
+        transports: tuple[Transport, Transport],
         sent: Mapping[int, Spec],
         received: Mapping[int, Spec],
         arrays: str,
@@ -32,7 +34,7 @@ class Flow:
         self.recvs: deque[int] = deque()
         self.arrived: deque[Any] = deque()
         self._rank = rank
-        self._out, self._in = lanes
+        self._out, self._in = transports
         self._sent, self._received = sent, received
         self._arrays, self._device = arrays, device
 
@@ -59,7 +61,7 @@ class Flow:
         if self.recvs and self.recvs[0] == self._rank:
             self.recvs.popleft()
             tensor, spec, _ = self.sends.popleft()
-            return [self._keep(tensor, spec, timeout)]
+            return [self._copy_to_self(tensor, spec, timeout)]
         transfers = []
         if self.recvs:
             transfers.append(self._receive(self.recvs.popleft(), timeout))
@@ -68,30 +70,32 @@ class Flow:
         return transfers
 
     def _send(self, tensor: Any, spec: Spec, dst: int, timeout: float | None) -> Transfer:
-        lane, works = self._out, []
+        transport, works = self._out, []
         messages = [tensor] if dst in self._sent else [encode(spec), tensor]
-        for message in [lane.carried(message) for message in messages]:
-            with lane.posting(message):
-                works.append(lane.channels[self._rank].isend(message, dst, timeout=timeout))
+        for message in [transport.staged(message) for message in messages]:
+            with transport.posting(message):
+                works.append(transport.channels[self._rank].isend(message, dst, timeout=timeout))
         yield from works
 
     def _receive(self, src: int, timeout: float | None) -> Transfer:
         spec = self._received.get(src)
         if spec is None:
-            spec = decode((yield from self._fill(blank_header(), src, timeout)))
-        self._deliver((yield from self._fill(self._empty(spec), src, timeout)), spec)
+            spec = decode((yield from self._receive_into(blank_header(), src, timeout)))
+        self._deliver((yield from self._receive_into(self._empty(spec), src, timeout)), spec)
 
-    def _fill(self, array: Any, src: int, timeout: float | None) -> Generator[Any, None, Any]:
-        lane = self._in
-        landing = lane.carried(array)
-        with lane.posting(landing):
-            work = lane.channels[src].irecv(landing, src, timeout=timeout)
+    def _receive_into(
+        self, array: Any, src: int, timeout: float | None
+    ) -> Generator[Any, None, Any]:
+        transport = self._in
+        destination = transport.staged(array)
+        with transport.posting(destination):
+            work = transport.channels[src].irecv(destination, src, timeout=timeout)
         yield work
-        if landing is array:
+        if destination is array:
             return array
-        return from_numpy(to_numpy(landing), framework_of(array), describe(array).device)
+        return from_numpy(to_numpy(destination), framework_of(array), describe(array).device)
 
-    def _keep(self, tensor: Any, spec: Spec, timeout: float | None) -> Transfer:
+    def _copy_to_self(self, tensor: Any, spec: Spec, timeout: float | None) -> Transfer:
         copy, me = self._empty(spec), self._rank
         self._out.channels[me].exchange([(tensor, me)], [(copy, me)], timeout=timeout)
         self._deliver(copy, spec)

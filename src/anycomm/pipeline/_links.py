@@ -10,14 +10,14 @@ from anycomm.pipeline._spec import Spec
 
 
 class Links(NamedTuple):
-    """One stage's view."""
+    """One stage's peers, and the specs that it declares for its inputs and outputs."""
 
     peers: frozenset[int]
     inputs: dict[int, Spec]
     outputs: dict[int, Spec]
 
 
-def rank_among(size: int, value: int, name: str) -> int:
+def checked_rank(size: int, value: int, name: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a rank; got {value!r}")
     if not 0 <= value < size:
@@ -29,7 +29,7 @@ def _declared(size: int, specs: Mapping[int, Spec] | None, name: str) -> dict[in
     specs = {} if specs is None else specs
     if not isinstance(specs, Mapping) or not all(isinstance(s, Spec) for s in specs.values()):
         raise TypeError(f"{name} maps ranks to Specs, as in {{1: Spec((8, 512), 'float32')}}")
-    return {rank_among(size, peer, f"a key of {name}"): spec for peer, spec in specs.items()}
+    return {checked_rank(size, peer, f"a key of {name}"): spec for peer, spec in specs.items()}
 
 
 def links_of(
@@ -39,14 +39,16 @@ def links_of(
     inputs: Mapping[int, Spec] | None,
     outputs: Mapping[int, Spec] | None,
 ) -> Links:
-    named = range(size) if peers is None else [rank_among(size, p, "each of peers") for p in peers]
+    named = (
+        range(size) if peers is None else [checked_rank(size, p, "each of peers") for p in peers]
+    )
     links = Links(
         frozenset([*named, rank]),
         _declared(size, inputs, "inputs"),
         _declared(size, outputs, "outputs"),
     )
-    if strangers := sorted({*links.inputs, *links.outputs} - links.peers):
-        raise ValueError(f"a shape is declared for rank {strangers[0]}; add it to peers")
+    if non_peers := sorted({*links.inputs, *links.outputs} - links.peers):
+        raise ValueError(f"a shape is declared for rank {non_peers[0]}; add it to peers")
     return links
 
 

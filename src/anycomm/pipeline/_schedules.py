@@ -34,8 +34,8 @@ def one_forward_one_backward(
 
     The result is `forward_only`'s.
     """
-    lead = stage.size - 1 - stage.rank
-    return _run(stage, microbatches, forward, _checked(backward, "backward"), lead)
+    warmup = stage.size - 1 - stage.rank
+    return _run(stage, microbatches, forward, _checked(backward, "backward"), warmup)
 
 
 def _checked(callback: Backward, name: str) -> Backward:
@@ -44,13 +44,13 @@ def _checked(callback: Backward, name: str) -> Backward:
     return callback
 
 
-def _passes(count: int, lead: int, backward: bool) -> Iterator[tuple[bool, int]]:
-    """(is forward, microbatch), with the forward passes `lead` microbatches ahead."""
-    for turn in range(count + lead):
+def _passes(count: int, warmup: int, backward: bool) -> Iterator[tuple[bool, int]]:
+    """(is forward, microbatch), with the forward passes `warmup` microbatches ahead."""
+    for turn in range(count + warmup):
         if turn < count:
             yield True, turn
-        if backward and turn >= lead:
-            yield False, turn - lead
+        if backward and turn >= warmup:
+            yield False, turn - warmup
 
 
 def _passed_on(tensor: Any, callback: str, microbatch: int, wanted: str) -> Any:
@@ -60,7 +60,7 @@ def _passed_on(tensor: Any, callback: str, microbatch: int, wanted: str) -> Any:
 
 
 def _run(
-    stage: Stage, count: int, forward: Forward, backward: Backward | None, lead: int
+    stage: Stage, count: int, forward: Forward, backward: Backward | None, warmup: int
 ) -> list[Any]:
     if not hasattr(count, "__index__"):
         raise TypeError(f"microbatches is their number; got {type(count).__name__}")
@@ -85,7 +85,8 @@ def _run(
     def run_forward(index: int) -> None:
         if not first:
             stage.expect_activation(before)
-        # With the last pass's send, so that neighbours who send to each other both go on.
+        # Run the receive together with the previous pass's send, so that neighbours that send to
+        # each other don't deadlock.
         communicate()
         x = None if first else stage.activations.popleft()
         y = forward(index, x)
@@ -105,7 +106,7 @@ def _run(
             wanted = "the gradient of its input, or zeros if there is none"
             stage.queue_gradient(_passed_on(dx, "backward", index, wanted), before)
 
-    for is_forward, index in _passes(count, min(lead, count), backward is not None):
+    for is_forward, index in _passes(count, min(warmup, count), backward is not None):
         if is_forward:
             run_forward(index)
         elif backward:

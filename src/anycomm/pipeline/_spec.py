@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from anycomm._arrays import adapter_of, describe
 from anycomm._dtypes import DTYPES
 
-_MOST_DIMENSIONS = 64  # NumPy's limit
+_MAX_DIMENSIONS = 64  # NumPy's limit
 
 
 @final
@@ -31,9 +31,9 @@ class Spec:
             sizes = tuple(map(operator.index, shape))
         except TypeError:
             raise TypeError(f"a shape is a sequence of integers; got {shape!r}") from None
-        if len(sizes) > _MOST_DIMENSIONS or any(size < 0 for size in sizes):
+        if len(sizes) > _MAX_DIMENSIONS or any(size < 0 for size in sizes):
             raise ValueError(
-                f"a shape has at most {_MOST_DIMENSIONS} sizes, none of them negative; got {sizes}"
+                f"a shape has at most {_MAX_DIMENSIONS} sizes, none of them negative; got {sizes}"
             )
         name = (dtype.__name__ if isinstance(dtype, type) else str(dtype)).rpartition(".")[2]
         if name not in DTYPES:
@@ -54,7 +54,7 @@ def spec_of(tensor: Any) -> Spec:
 
 
 def blank_header() -> NDArray[np.int64]:
-    return np.zeros(3 + _MOST_DIMENSIONS, np.int64)
+    return np.zeros(3 + _MAX_DIMENSIONS, np.int64)
 
 
 def encode(spec: Spec) -> NDArray[np.int64]:

@@ -12,9 +12,9 @@ from anycomm._core.request import wait_any
 from anycomm._device import CPU, Device
 from anycomm._errors import CommError
 from anycomm.pipeline._flow import Flow, Transfer
-from anycomm.pipeline._lanes import open_lanes
-from anycomm.pipeline._links import check_agreement, links_of, rank_among
+from anycomm.pipeline._links import check_agreement, checked_rank, links_of
 from anycomm.pipeline._spec import Spec
+from anycomm.pipeline._transports import open_transports
 
 if TYPE_CHECKING:
     from anycomm import Communicator
@@ -47,18 +47,21 @@ class Stage:
         self.size: int = comm.size
         self._comm = comm
         self._links = links = links_of(comm.rank, comm.size, peers, inputs, outputs)
-        home = Device(device) if device is not None else CPU if arrays == "numpy" else comm.device
-        adapter_named(arrays).empty((0,), "uint8", home)  # refuses a bad pair before any traffic
+        target = Device(device) if device is not None else CPU if arrays == "numpy" else comm.device
+        # Raises before any communication if this framework has no arrays on this device.
+        adapter_named(arrays).empty((0,), "uint8", target)
         stages = comm.all_gather_object(links)
         check_agreement(stages)
         back = {peer: Spec(spec.shape, spec.dtype) for peer, spec in links.outputs.items()}
         sent_back = {peer: Spec(spec.shape, spec.dtype) for peer, spec in links.inputs.items()}
         with ExitStack() as closing:
-            lanes = [open_lanes(comm, stages, kind, closing) for kind in range(2)]
+            transports = [open_transports(comm, stages, kind, closing) for kind in range(2)]
             self._closing: ExitStack | None = closing.pop_all()
         self._flows = self._forward, self._backward = (
-            Flow("activation", comm.rank, lanes[0], links.outputs, links.inputs, arrays, home),
-            Flow("gradient", comm.rank, lanes[1], sent_back, back, arrays, home),
+            Flow(
+                "activation", comm.rank, transports[0], links.outputs, links.inputs, arrays, target
+            ),
+            Flow("gradient", comm.rank, transports[1], sent_back, back, arrays, target),
         )
         self._failure: CommError | None = None
 
@@ -149,7 +152,7 @@ class Stage:
 
     def _peer(self, rank: int, name: str) -> int:
         self._check_usable()
-        rank = rank_among(self.size, rank, name)
+        rank = checked_rank(self.size, rank, name)
         if rank not in self._links.peers:
             raise ValueError(f"rank {rank} is not among this stage's peers; add it to `peers`")
         return rank

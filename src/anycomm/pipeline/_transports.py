@@ -1,9 +1,11 @@
 """Keeps a step's four transfers from waiting for one another.
 
-Host backends progress posted work independently, so activations and gradients need only a channel
-each. NCCL runs a stream's work, and a communicator's, in the order posted. There each of the four
-has a stream of its own, and a stage sends on the channel of its color, which no peer shares, and so
-never receives on the channel that it sends on.
+A step may send and receive both an activation and a gradient. Host backends progress posted work
+independently, so one channel for activations and one for gradients are enough.
+
+NCCL runs the work of a stream, and of a communicator, in the order posted. So each of the four
+transfers gets its own stream, and the stages are colored so that peers differ. A stage sends on the
+channel of its color, and therefore never receives on the channel that it sends on.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,30 +23,32 @@ if TYPE_CHECKING:
     from anycomm import Communicator
 
 
-class Lane:
-    """One direction of one kind of tensor, on a host backend."""
+class Transport:
+    """Posts the sends, or the receives, of one kind of tensor on a host backend."""
 
     def __init__(self, channels: Sequence["Communicator"]) -> None:
         self.channels = channels
         """The channel on which each rank sends."""
 
-    def carried(self, array: Any) -> Any:
+    def staged(self, array: Any) -> Any:
         """`array`, or a copy of it that can be posted without blocking."""
         return array
 
     def posting(self, array: Any) -> AbstractContextManager[object]:
-        """The context in which to post a transfer of a carried array."""
+        """The context in which to post a transfer of an array from `staged`."""
         return nullcontext()
 
 
-class StreamLane(Lane):
+class StreamTransport(Transport):
+    """Posts them on a stream of its own, for a stream-ordered backend."""
+
     def __init__(self, channels: Sequence["Communicator"], number: int) -> None:
         super().__init__(channels)
         self._device = channels[0].device
         self._framework = _introspect.device_arrays(channels[0])
         self._stream = _side_stream(self._framework, self._device, number)
 
-    def carried(self, array: Any) -> Any:
+    def staged(self, array: Any) -> Any:
         if describe(array).device == self._device:
             return array
         return from_numpy(to_numpy(array), self._framework, self._device)
@@ -62,10 +66,10 @@ def _side_stream(framework: str, device: Any, number: int) -> int:
     return adapter_named(framework).new_stream(device)
 
 
-def open_lanes(
+def open_transports(
     comm: "Communicator", stages: Sequence[Links], kind: int, closing: ExitStack
-) -> tuple[Lane, Lane]:
-    """The lanes on which to send and to receive one kind of tensor. Collective."""
+) -> tuple[Transport, Transport]:
+    """The transports on which to send and to receive one kind of tensor. Collective."""
 
     def channel() -> "Communicator":
         made = comm.split(0)
@@ -73,8 +77,8 @@ def open_lanes(
         return closing.enter_context(made)
 
     if not _introspect.stream_ordered(comm):
-        lane = Lane([channel()] * comm.size)
-        return lane, lane
+        transport = Transport([channel()] * comm.size)
+        return transport, transport
     colors = colors_of(stages)
     by_color = [channel() for _ in range(max(colors) + 1)]
     peers = stages[comm.rank].peers - {comm.rank}
@@ -86,4 +90,4 @@ def open_lanes(
         recvs = [(np.zeros(1), peer) for peer in peers if colors[peer] == color]
         connecting.exchange(sends, recvs)
     channels = [by_color[color] for color in colors]
-    return StreamLane(channels, 2 * kind), StreamLane(channels, 2 * kind + 1)
+    return StreamTransport(channels, 2 * kind), StreamTransport(channels, 2 * kind + 1)
