@@ -17,7 +17,7 @@ _UFUNCS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 
 
 class _Stream(int):
-    """A handle that outlives the caller's Stream object, which would destroy it in mid-call."""
+    """A stream handle that keeps its Stream object, and so the stream, alive during a call."""
 
     owner: object
 

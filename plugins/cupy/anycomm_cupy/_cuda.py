@@ -6,43 +6,43 @@ from typing import final
 from cupy.cuda import driver, runtime
 
 _NOT_READY = 600  # cudaErrorNotReady
-_STAY = nullcontext()
+_NO_SWITCH = nullcontext()
 
 
 @final
-class _Visit:
-    __slots__ = ("_home", "_index")
+class _DeviceSwitch:
+    __slots__ = ("_index", "_previous")
 
     def __init__(self, index: int) -> None:
         self._index = index
 
     def __enter__(self) -> None:
         # A new thread's device reads as 0, and going back there would create a context on it.
-        self._home = runtime.getDevice() if driver.ctxGetCurrent() else None
+        self._previous = runtime.getDevice() if driver.ctxGetCurrent() else None
         runtime.setDevice(self._index)
 
     def __exit__(self, *_: object) -> None:
-        if self._home is not None:
-            runtime.setDevice(self._home)
+        if self._previous is not None:
+            runtime.setDevice(self._previous)
 
 
 def on_device(index: int) -> AbstractContextManager[None]:
     """Make a GPU current on this thread, touching no other."""
-    return _STAY if runtime.getDevice() == index else _Visit(index)
+    return _NO_SWITCH if runtime.getDevice() == index else _DeviceSwitch(index)
 
 
 @final
 class Event:
-    """The point that a stream of the current device, `index`, has been given work up to."""
+    """An event recorded on `stream`. The GPU `index` must be the current device."""
 
-    __slots__ = ("_event", "_index", "_spare")
+    __slots__ = ("_event", "_index", "_pool")
 
     def __init__(self, index: int, stream: int) -> None:
         self._index = index
         self._event = 0
-        self._spare = _spare_events.setdefault(index, [])
+        self._pool = _event_pools.setdefault(index, [])
         try:
-            self._event = self._spare.pop()
+            self._event = self._pool.pop()
         except IndexError:
             self._event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
         runtime.eventRecord(self._event, stream)
@@ -60,9 +60,9 @@ class Event:
             runtime.streamWaitEvent(stream, self._event)
 
     def __del__(self) -> None:
-        # Recording it again doesn't disturb a stream that already waits for it.
+        # Reuse is safe: recording an event again doesn't affect a stream that already waits for it.
         if self._event:
-            self._spare.append(self._event)
+            self._pool.append(self._event)
 
 
-_spare_events: dict[int, list[int]] = {}
+_event_pools: dict[int, list[int]] = {}

@@ -35,7 +35,7 @@ _MOVES = ("barrier", "all_gather", "all_to_all", "broadcast", "gather", "scatter
 _REDUCES = ("all_reduce", "reduce_scatter", "reduce")
 
 _Call = tuple[Any, ...]
-"""A function and its arguments, but for the last: the stream."""
+"""A function and all its arguments except the last, which is the stream."""
 
 
 @final
@@ -79,7 +79,7 @@ class CupyNccl(Backend):
                 "CuPy's binding can't drive a non-blocking communicator; unset NCCL_COMM_BLOCKING"
             )
         with on_device(self._index):
-            self._token = runtime.malloc(1)  # what a barrier reduces
+            self._barrier_buffer = runtime.malloc(1)  # a barrier is an all_reduce of this byte
             unique = bootstrap.all_gather(_new_id() if rank == 0 else b"")[0]
             self._comm = _checked(nccl.NcclCommunicator, size, _as_id(unique), rank)
         # Collecting it calls ncclCommDestroy, which can block at exit, and in a forked child
@@ -113,7 +113,7 @@ class CupyNccl(Backend):
             ctypes.pythonapi.Py_DecRef(ctypes.py_object(comm))
             # After a fault on the device this fails, like every other CUDA call.
             with suppress(runtime.CUDARuntimeError):
-                runtime.free(self._token)
+                runtime.free(self._barrier_buffer)
 
     def raise_if_failed(self) -> None:
         comm = self._comm
@@ -208,7 +208,14 @@ class CupyNccl(Backend):
 
     def _barrier(self) -> _Call:
         # NCCL has no barrier, and drops an empty collective.
-        return self._comm.allReduce, self._token, self._token, 1, _BYTE, _REDUCTIONS["max"]
+        return (
+            self._comm.allReduce,
+            self._barrier_buffer,
+            self._barrier_buffer,
+            1,
+            _BYTE,
+            _REDUCTIONS["max"],
+        )
 
     def _all_gather(self, x: Buffer, out: Buffer) -> _Call:
         return self._comm.allGather, x.address, out.address, x.nbytes, _BYTE
@@ -217,7 +224,7 @@ class CupyNccl(Backend):
         return self._comm.broadcast, x.address, x.address, x.nbytes, _BYTE, root
 
     def _rows(self, buffer: Buffer | None) -> list[Transfer]:
-        """Each rank's share. This rank's own goes through NCCL too, which saves a launch."""
+        """Each rank's part of `buffer`. Sending this rank's own through NCCL too saves a launch."""
         if buffer is None:
             return []
         row = buffer.nbytes // self.size

@@ -11,7 +11,7 @@ from anycomm_paddle._library import paddle
 def adopt(group: Any) -> Adoption:
     rank, size = group.rank, len(group.ranks)
     if group.ranks == [paddle.distributed.get_rank()]:
-        rank = 0  # Paddle calls even its member an outsider, and makes no process group
+        rank = 0  # in a group of one, Paddle gives a negative rank and no process group
     if rank < 0:
         raise ValueError(
             f"this process is not in the Paddle group of ranks {group.ranks}; "

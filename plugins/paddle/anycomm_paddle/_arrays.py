@@ -9,7 +9,7 @@ from anycomm_paddle._library import core, paddle
 from anycomm_paddle._tensors import place_of, tensor_of
 
 _KERNELS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
-_HOLD_ONLY = ("uint16", "uint32", "uint64")  # Paddle has these dtypes, and no kernel for them
+_STORAGE_ONLY = ("uint16", "uint32", "uint64")  # Paddle has these dtypes, and no kernel for them
 
 
 class PaddleArrays(ArrayAdapter):
@@ -18,7 +18,7 @@ class PaddleArrays(ArrayAdapter):
         kind = core.DataType.__members__.get(dtype.upper())
         if kind is None:
             raise TypeError(f"Paddle has no dtype {dtype}")
-        if dtype in _HOLD_ONLY:
+        if dtype in _STORAGE_ONLY:
             return core.eager.ops.view_dtype(self.empty(shape, dtype[1:], device), kind)
         return core.eager.ops.empty(list(shape), kind, place_of(device))
 
@@ -72,7 +72,7 @@ class PaddleArrays(ArrayAdapter):
         _cuda.copy(dst, src)
 
     def reduce(self, dst: Buffer, src: Buffer, reduction: str) -> bool:
-        if reduction not in _KERNELS or dst.dtype in _HOLD_ONLY or not dst.nbytes:
+        if reduction not in _KERNELS or dst.dtype in _STORAGE_ONLY or not dst.nbytes:
             return False
         target = tensor_of(dst)
         try:

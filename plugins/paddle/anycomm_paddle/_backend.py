@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from anycomm.plugin import Backend, Bootstrap, Buffer, Device, Handle
-from anycomm_paddle import _baseline, _mesh, _sockets
+from anycomm_paddle import _baseline, _pool, _sockets
 from anycomm_paddle._library import core
 from anycomm_paddle._tensors import tensor_of
 
@@ -29,12 +29,12 @@ class ProcessGroupBackend(Backend):
     collectives: ClassVar[frozenset[str]]
     """The operations that the library has."""
     dtypes: ClassVar[frozenset[str]]
-    """Those that it reduces correctly."""
+    """The dtypes that the library reduces correctly."""
     reductions: ClassVar[frozenset[str]]
 
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         super().__init__(rank, size, device, bootstrap)
-        self._mesh = _mesh.acquire(type(self).__name__, rank, device, bootstrap)
+        self._group_set = _pool.acquire(type(self).__name__, rank, device, bootstrap)
 
     @abstractmethod
     def _group(self, pair: tuple[int, int] | None = None) -> Any:
@@ -48,10 +48,10 @@ class ProcessGroupBackend(Backend):
     def _copy(self, dst: Buffer, src: Buffer, stream: int) -> None: ...
 
     def close(self) -> None:
-        self._mesh.release()
+        self._group_set.release()
 
     def abort(self) -> None:
-        _sockets.shut(self._mesh.connections)
+        _sockets.shut_down(self._group_set.connections)
 
     def supports(self, op: str, dtype: str, reduction: str | None, nbytes: int) -> bool:
         if reduction in ("sum", "prod"):

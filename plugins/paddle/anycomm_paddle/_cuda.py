@@ -29,7 +29,7 @@ def _stream(index: int, handle: int) -> Any:
     return _streams[index, handle]
 
 
-def _visit(index: int) -> None:
+def _set_device(index: int) -> None:
     """Point this thread's CUDA calls at a GPU.
 
     It is never undone: a new thread starts on GPU 0, and going back would make a context there.
@@ -40,7 +40,7 @@ def _visit(index: int) -> None:
 
 def bind(device: Device) -> None:
     paddle.device.set_device(place_of(device))
-    _visit(device.index)  # set_device leaves this to the next kernel
+    _set_device(device.index)  # set_device leaves this to the next kernel
 
 
 def current_stream(device: Device) -> int:
@@ -63,7 +63,7 @@ def using(device: Device, stream: int) -> Iterator[None]:
         if not (place.is_gpu_place() and place.get_device_id() == index):
             undo.callback(paddle.device.set_device, place)
             paddle.device.set_device(place_of(device))
-        _visit(index)
+        _set_device(index)
         before = core._get_current_stream(index)
         if before.cuda_stream != stream:
             core._set_current_stream(_stream(index, stream))
@@ -73,32 +73,32 @@ def using(device: Device, stream: int) -> Iterator[None]:
 
 @final
 class Event:
-    """The point that the device's current stream has been given work up to."""
+    """An event recorded on the device's current stream."""
 
     __slots__ = ("_event", "_index", "stream")
 
     def __init__(self, device: Device) -> None:
         self._index = device.index
-        _visit(device.index)
+        _set_device(device.index)
         self._event = core.CUDAEvent()
         stream = core._get_current_stream(device.index)
         self._event.record(stream)
         self.stream: tuple[int, int] = device.index, stream.cuda_stream
 
     def done(self) -> bool:
-        _visit(self._index)
+        _set_device(self._index)
         return bool(self._event.query())
 
     def order(self, stream: int) -> None:
-        _visit(self._index)
+        _set_device(self._index)
         _stream(self._index, stream).wait_event(self._event)
 
 
 abandoned: list[Event] = []
-"""The ends of failed channels' work, which Paddle can't cancel."""
+"""Events that follow the last work of failed channels, which Paddle can't cancel."""
 
 
-def _drain(device: Device) -> None:
+def _wait_for_stream(device: Device) -> None:
     """Wait for the current stream. A channel may fail at any moment, and leave it stuck."""
     end = Event(device)
     limit = time.monotonic() + _STUCK_SECONDS
@@ -119,8 +119,9 @@ def copy(dst: Buffer, src: Buffer) -> None:
     gpu = src.device if dst.device == "cpu" else dst.device
     waits = (dst.device == "cpu") != (src.device == "cpu")
     if waits:
-        _drain(gpu)  # or CUDA would, for pageable memory, where nothing can interrupt it
+        # Otherwise CUDA does this wait for pageable memory, and can't be interrupted.
+        _wait_for_stream(gpu)
     # A blocking copy would run on the legacy stream, unordered with the current one.
     tensor_of(dst.view("uint8")).copy_(tensor_of(src.view("uint8")), False)
     if waits:
-        _drain(gpu)
+        _wait_for_stream(gpu)

@@ -13,7 +13,7 @@ from anycomm.plugin import Bootstrap, Buffer, Device, Handle, Transfer
 from anycomm_paddle import _sockets, _store
 from anycomm_paddle._backend import ProcessGroupBackend
 from anycomm_paddle._library import core, environment
-from anycomm_paddle._mesh import building
+from anycomm_paddle._pool import build_lock
 from anycomm_paddle._tensors import rows_of, tensor_of
 
 _LARGEST_GATHER = 1 << 16  # Paddle's gather copies the whole result twice, on every rank
@@ -33,7 +33,7 @@ def _every_byte() -> int:
 
 
 def _writable(buffer: Buffer) -> bool:
-    """Asks the kernel to write the first byte's own value over it."""
+    """Tests by having the kernel rewrite the first byte: read-only memory gives an error."""
     first = memoryview(buffer)[:1]
     try:
         os.preadv(_every_byte(), [first], first[0])
@@ -58,46 +58,48 @@ class Gloo(ProcessGroupBackend):
         # Left to itself, Gloo looks the host's name up. Across hosts the user may know better.
         chosen = None if bootstrap.one_host else os.environ.get("GLOO_SOCKET_IFNAME")
         self._interface = chosen or bootstrap.interface
-        self._groups = self._mesh.groups
-        self._inside: list[None] = []  # an item for each thread that is in Paddle
+        self._groups = self._group_set.groups
+        self._threads_in_library: list[None] = []  # an item for each thread that is in Paddle
         self._aborted = False
 
     def _group(self, pair: tuple[int, int] | None = None) -> Any:
         # Paddle tags a message with the group's count of calls, so a group that carries messages
         # must carry nothing else, and only one way.
         if pair not in self._groups:
-            self._groups[pair] = self._guarded(self._build, pair)
+            self._groups[pair] = self._call_library(self._build, pair)
         return self._groups[pair]
 
     def _build(self, pair: tuple[int, int] | None) -> Any:
         ranks = pair or range(self.size)
-        with self._mesh.build("{}>{}".format(*pair) if pair else "all", ranks) as (store, gid):
+        with self._group_set.build("{}>{}".format(*pair) if pair else "all", ranks) as (store, gid):
             before = _sockets.open_sockets()
             trainer = os.environ.get("PADDLE_TRAINER_ID", str(self.rank))
             with environment({"GLOO_SOCKET_IFNAME": self._interface, "PADDLE_TRAINER_ID": trainer}):
                 group = core.ProcessGroupGloo.create(store, ranks.index(self.rank), len(ranks), gid)
             opened = _sockets.open_sockets() - before
-            self._mesh.connections += _sockets.announced(opened, store.get(_store.EVERYTHING))
+            self._group_set.connections += _sockets.with_endpoint_in(
+                opened, store.get(_store.ALL_VALUES)
+            )
         return group
 
-    def _guarded(self, function: Callable[..., Any], *args: Any) -> Any:
-        self._inside.append(None)
+    def _call_library(self, function: Callable[..., Any], *args: Any) -> Any:
+        self._threads_in_library.append(None)
         try:
-            if building.locked():  # every call reads a table that building a group rearranges
-                with building:
+            if build_lock.locked():  # every call reads a table that building a group rearranges
+                with build_lock:
                     pass
             if self._aborted:
                 raise ConnectionError("the channel was aborted")
             return function(*args)
         except RuntimeError as error:
-            if "TIMEOUT self_rank" in str(error):  # Paddle's word for the end of a stream
+            if "TIMEOUT self_rank" in str(error):  # Paddle's message for a closed connection
                 raise ConnectionError("a peer closed its Gloo connection") from error
             raise
         finally:
-            self._inside.pop()
+            self._threads_in_library.pop()
 
     def _call(self, stream: int, method: str, *args: Any) -> None:
-        self._guarded(getattr(self._group(), method), *args, True)
+        self._call_library(getattr(self._group(), method), *args, True)
 
     def _copy(self, dst: Buffer, src: Buffer, stream: int) -> None:
         ctypes.memmove(dst.address, src.address, src.nbytes)
@@ -109,16 +111,16 @@ class Gloo(ProcessGroupBackend):
 
     def post(self, sends: Sequence[Transfer], recvs: Sequence[Transfer], stream: int) -> None:
         for buffer, peer in sends:
-            self._guarded(self._group((self.rank, peer)).send, tensor_of(buffer), 1, True)
+            self._call_library(self._group((self.rank, peer)).send, tensor_of(buffer), 1, True)
         for buffer, peer in recvs:
-            self._guarded(self._group((peer, self.rank)).recv, tensor_of(buffer), 0, True)
+            self._call_library(self._group((peer, self.rank)).recv, tensor_of(buffer), 0, True)
 
     def abort(self) -> None:
         # A thread that comes back from Paddle while Python is exiting aborts the process.
         self._aborted = True
         limit = time.monotonic() + _LONGEST_ABORT
         super().abort()
-        while self._inside and time.monotonic() < limit:
+        while self._threads_in_library and time.monotonic() < limit:
             time.sleep(0.005)
             super().abort()
 
@@ -128,7 +130,7 @@ class Gloo(ProcessGroupBackend):
         return super().supports(op, dtype, reduction, nbytes)
 
     def barrier(self, stream: int, block: bool) -> None:
-        self._guarded(self._group().barrier)
+        self._call_library(self._group().barrier)
 
     def broadcast(self, x: Buffer, root: int, stream: int, block: bool) -> Handle | None:
         if self.rank == root and not _writable(x):  # Gloo copies the root's buffer onto itself

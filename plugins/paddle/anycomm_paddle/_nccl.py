@@ -33,16 +33,16 @@ class Nccl(ProcessGroupBackend):
         super().__init__(rank, size, device, bootstrap)
         self._latest: dict[tuple[int, int], _cuda.Event] = {}
         with _cuda.using(device, _cuda.current_stream(device)):
-            self._token = core.eager.ops.empty([1], core.DataType.UINT8, place_of(device))
-            if size > 1 and not self._mesh.groups:
-                with self._mesh.build("all", range(size)) as (store, gid):
+            self._barrier_buffer = core.eager.ops.empty([1], core.DataType.UINT8, place_of(device))
+            if size > 1 and not self._group_set.groups:
+                with self._group_set.build("all", range(size)) as (store, gid):
                     group = core.ProcessGroupNCCL.create(store, rank, size, gid, _NO_TIMEOUT_MS)
                     # Or the first message would wait for every rank, to connect them all.
                     group.eager_connect()
-                self._mesh.groups[None] = group
+                self._group_set.groups[None] = group
 
     def _group(self, pair: tuple[int, int] | None = None) -> Any:
-        return self._mesh.groups[None]
+        return self._group_set.groups[None]
 
     def _call(self, stream: int, method: str, *args: Any) -> Handle:
         with _cuda.using(self.device, stream):
@@ -78,7 +78,7 @@ class Nccl(ProcessGroupBackend):
 
     def barrier(self, stream: int, block: bool) -> Handle:
         # Paddle's own waits for the whole device, with no deadline.
-        return self._call(stream, "all_reduce", self._token, OPS["max"])
+        return self._call(stream, "all_reduce", self._barrier_buffer, OPS["max"])
 
     # NCCL has no gather or scatter. Paddle's are these same batches, after a copy of every row.
 

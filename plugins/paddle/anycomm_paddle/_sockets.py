@@ -24,7 +24,7 @@ def open_sockets() -> set[Descriptor]:
 
 
 def _each(descriptors: Iterable[Descriptor]) -> Iterator[tuple[Descriptor, socket.socket]]:
-    """A copy of each socket whose number hasn't since gone to something else."""
+    """A duplicate of each socket whose descriptor number hasn't been reused since."""
     for descriptor in list(descriptors):
         try:
             number = os.dup(descriptor.number)
@@ -33,20 +33,20 @@ def _each(descriptors: Iterable[Descriptor]) -> Iterator[tuple[Descriptor, socke
         try:
             if os.fstat(number).st_ino == descriptor.inode:
                 # Without the flag, Python's default timeout would make Gloo's socket non-blocking.
-                link = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=number)
+                sock = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=number)
                 try:
-                    yield descriptor, link
+                    yield descriptor, sock
                 finally:
-                    link.detach()
+                    sock.detach()
         finally:
             os.close(number)
 
 
-def _ends(link: socket.socket) -> list[tuple[str, int]]:
-    """The far end and the near one; nothing unless it is an IP connection."""
+def _ends(sock: socket.socket) -> list[tuple[str, int]]:
+    """The peer's address and the local one; empty unless it is an IP connection."""
     with contextlib.suppress(OSError):
-        if link.family in (socket.AF_INET, socket.AF_INET6):
-            return [link.getpeername()[:2], link.getsockname()[:2]]
+        if sock.family in (socket.AF_INET, socket.AF_INET6):
+            return [sock.getpeername()[:2], sock.getsockname()[:2]]
     return []
 
 
@@ -56,20 +56,20 @@ def _packed(host: str, port: int) -> bytes:
     return port.to_bytes(2, "big") + bytes(4 if address.version == 6 else 0) + address.packed
 
 
-def leading_to(candidates: Iterable[Descriptor], server: tuple[str, int]) -> list[Descriptor]:
-    return [found for found, link in _each(candidates) if _ends(link)[:1] == [server]]
+def connected_to(candidates: Iterable[Descriptor], server: tuple[str, int]) -> list[Descriptor]:
+    return [found for found, sock in _each(candidates) if _ends(sock)[:1] == [server]]
 
 
-def announced(candidates: Iterable[Descriptor], addresses: bytes) -> list[Descriptor]:
+def with_endpoint_in(candidates: Iterable[Descriptor], addresses: bytes) -> list[Descriptor]:
     """The connections with an end among `addresses`, the raw `sockaddr`s that Gloo swapped."""
     return [
         found
-        for found, link in _each(candidates)
-        if any(_packed(*end) in addresses for end in _ends(link))
+        for found, sock in _each(candidates)
+        if any(_packed(*end) in addresses for end in _ends(sock))
     ]
 
 
-def shut(descriptors: Iterable[Descriptor]) -> None:
-    for _, link in _each(descriptors):
+def shut_down(descriptors: Iterable[Descriptor]) -> None:
+    for _, sock in _each(descriptors):
         with contextlib.suppress(OSError):
-            link.shutdown(socket.SHUT_RDWR)
+            sock.shutdown(socket.SHUT_RDWR)

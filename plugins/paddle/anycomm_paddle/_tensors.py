@@ -1,10 +1,10 @@
 """Buffers as Paddle tensors, without a copy.
 
-Paddle files the deleter of foreign memory under its address. Wrapping an address twice leaks the
-first owner with `from_dlpack`, and aborts the process with `frombuffer`. So memory is wrapped once,
-as a window that spans the address space, and each buffer is a slice of that. A slice owns nothing:
-its buffer must outlive the work, and the slice may be kept for the next buffer at that address.
-Slices are not for users: `numpy()` would try to copy the whole window.
+Paddle stores the deleter of foreign memory in a table keyed by address. Wrapping an address twice
+leaks the first owner with `from_dlpack`, and aborts the process with `frombuffer`. So memory is
+wrapped once, as a window that spans the address space, and each buffer is a slice of that. A slice
+owns nothing: its buffer must outlive the work, and the slice may be kept for the next buffer at
+that address. Slices are not for users: `numpy()` would try to copy the whole window.
 """
 
 import itertools

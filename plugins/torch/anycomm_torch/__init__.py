@@ -75,6 +75,6 @@ def anycomm_adopt(obj: object) -> Adoption | None:
 
 @hookimpl
 def anycomm_rendezvous(launch: Launch) -> Broadcast | None:
-    from anycomm_torch._rendezvous import offer
+    from anycomm_torch._rendezvous import store_broadcast
 
-    return offer(launch)
+    return store_broadcast(launch)

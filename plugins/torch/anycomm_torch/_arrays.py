@@ -29,7 +29,7 @@ def tensor_of(buffer: Buffer, dtype: str = "uint8") -> Any:
     return torch.from_dlpack(buffer.view(dtype).__dlpack__())
 
 
-def _flaw(tensor: Any) -> str | None:
+def _why_unsupported(tensor: Any) -> str | None:
     """Why this tensor is not an array in memory, with the fix."""
     if tensor.is_nested:
         return "a nested tensor; pass the parts from unbind()"
@@ -86,7 +86,7 @@ class TorchArrays(ArrayAdapter):
         return torch.empty(shape, dtype=DTYPES[dtype], device=str(device))
 
     def export(self, array: Any) -> Any:
-        try:  # the fewest calls that prove a tensor ordinary
+        try:  # fast path: the fewest calls that show that the tensor is ordinary
             if (
                 array.dtype in _REAL
                 and array.data_ptr()
@@ -95,8 +95,8 @@ class TorchArrays(ArrayAdapter):
                 return array.detach() if array.requires_grad else array
         except (RuntimeError, ValueError):
             pass
-        if flaw := _flaw(array):
-            raise TypeError(f"anycomm can't take {flaw}")
+        if reason := _why_unsupported(array):
+            raise TypeError(f"anycomm can't take {reason}")
         return None if array.is_conj() or array.is_neg() else array.detach()
 
     def assign(self, dst: Any, src: Any) -> None:
@@ -117,7 +117,7 @@ class TorchArrays(ArrayAdapter):
             type(array) is torch.Tensor
             and (array.is_cpu or array.is_cuda)
             and not array.__dict__
-            and _flaw(array) is None
+            and _why_unsupported(array) is None
         )
 
     def device_count(self, kind: str) -> int:

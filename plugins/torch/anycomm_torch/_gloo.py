@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from anycomm.plugin import Bootstrap, Buffer, Device, Handle
 from anycomm_torch._arrays import tensor_of
-from anycomm_torch._group import NEVER, GroupBackend, typed
+from anycomm_torch._group import NO_TIMEOUT, GroupBackend, reduction_dtype
 from anycomm_torch._options import options
 from anycomm_torch._store import BootstrapStore
 
@@ -25,14 +25,17 @@ _GRACE = 1.0
 
 
 class Gloo(GroupBackend):
-    """The core's algorithms stand in for two of Gloo's calls: reduce overwrites the other ranks'
-    inputs, and reduce_scatter is an all_reduce of a copy."""
+    """Leaves reduce and reduce_scatter to the core's algorithms.
+
+    Gloo's reduce overwrites the other ranks' inputs, and its reduce_scatter is an all_reduce of a
+    copy.
+    """
 
     blocking = True
     _kind = "GLOO"
 
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
-        self._inside: list[None] = []  # an entry for each thread that is in the library
+        self._threads_in_library: list[None] = []  # an entry for each thread that is in the library
         super().__init__(rank, size, device, bootstrap)
 
     def _connect(self, store: BootstrapStore, bootstrap: Bootstrap) -> Any:
@@ -40,7 +43,7 @@ class Gloo(GroupBackend):
         named = "" if bootstrap.one_host else os.environ.get("GLOO_SOCKET_IFNAME", "")
         places = [{"interface": name} for name in named.split(",") if name]
         settings = gloo._Options()
-        settings._timeout = NEVER
+        settings._timeout = NO_TIMEOUT
         settings._threads = 1  # one collective runs at a time
         settings._devices = [
             gloo.create_device(**place, lazy_init=False)
@@ -49,12 +52,12 @@ class Gloo(GroupBackend):
         return gloo(store, self.rank, self.size, settings)
 
     def _run(self, stream: int, start: Callable[..., Sequence[Any]], *args: Any) -> Handle | None:
-        self._inside.append(None)
+        self._threads_in_library.append(None)
         try:
             for work in start(*args):
                 work.wait()
         finally:
-            self._inside.pop()
+            self._threads_in_library.pop()
         return None
 
     def expect(self, buffer: Buffer, peer: int) -> Callable[[], object]:
@@ -75,7 +78,9 @@ class Gloo(GroupBackend):
         # Gloo's own gathers into a new buffer and copies out of it, at a third of the speed.
         mine = tensor_of(x)
         sends = [(mine, peer) for peer in self._peers]
-        return self._run(stream, self._spread, sends, self._rows(out), self._row(out, self.rank), x)
+        return self._run(
+            stream, self._transfer_and_copy, sends, self._rows(out), self._row(out, self.rank), x
+        )
 
     def all_reduce(
         self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool
@@ -86,7 +91,7 @@ class Gloo(GroupBackend):
         memory = torch.empty(self.size * x.nbytes, dtype=torch.uint8, device="cpu")
         rows = Buffer(memory.data_ptr(), self.size * x.nbytes, owner=memory)
         self.all_gather(x, rows, stream, block)
-        dtype = typed(x.dtype)
+        dtype = reduction_dtype(x.dtype)
         first, *rest = (tensor_of(self._row(rows, rank), dtype) for rank in range(self.size))
         total = tensor_of(out, dtype)
         for row in rest:  # in rank order, so that all get the same bits
@@ -107,8 +112,8 @@ class Gloo(GroupBackend):
                 group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
         # A thread that leaves the library while the interpreter is ending aborts the process.
         limit = time.monotonic() + _GRACE
-        while self._inside and time.monotonic() < limit:
+        while self._threads_in_library and time.monotonic() < limit:
             time.sleep(0.001)
-        if self._inside:
+        if self._threads_in_library:
             # Gloo never wakes a wait whose message was cut short, and the destructor would join it.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))

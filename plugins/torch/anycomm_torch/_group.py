@@ -11,7 +11,7 @@ from anycomm_torch._baseline import REDUCIBLE, array_call, as_process_group, obj
 from anycomm_torch._options import options
 from anycomm_torch._store import BootstrapStore
 
-NEVER = timedelta(days=3650)
+NO_TIMEOUT = timedelta(days=3650)
 """The library's timeout. The core owns the deadlines."""
 
 Parts = Sequence[tuple[Any, int]]
@@ -26,15 +26,15 @@ def copied(dst: Buffer, src: Buffer, dtype: str = "uint8") -> Any:
     return tensor
 
 
-def typed(dtype: str) -> str:
+def reduction_dtype(dtype: str) -> str:
     return SIGNED.get(dtype, dtype)
 
 
 class GroupBackend(Backend):
-    """Each call is a function that starts the library's work, which `_run` sees through."""
+    """Each operation gives `_run` a function that starts the library's work, to wait for."""
 
     arrays = "torch"
-    _native = frozenset(
+    _supported_ops = frozenset(
         ("barrier", "broadcast", "all_gather", "all_to_all", "gather", "scatter", "all_reduce")
     )
     _kind: str
@@ -84,14 +84,16 @@ class GroupBackend(Backend):
 
     def supports(self, op: str, dtype: str, reduction: str | None, nbytes: int) -> bool:
         if reduction in ("sum", "prod"):
-            dtype = typed(dtype)
-        return op in self._native and (reduction is None or dtype in REDUCIBLE)
+            dtype = reduction_dtype(dtype)
+        return op in self._supported_ops and (reduction is None or dtype in REDUCIBLE)
 
     # These three are batches of transfers, straight into `out`. That is how torch does them on
     # NCCL; on Gloo, torch's own copy the data more often and hand each call to another thread.
 
-    def _spread(self, sends: Parts, recvs: Parts, dst: Buffer, src: Buffer) -> Sequence[Any]:
-        """A batch, and this rank's own share, which is copied while the rest travels."""
+    def _transfer_and_copy(
+        self, sends: Parts, recvs: Parts, dst: Buffer, src: Buffer
+    ) -> Sequence[Any]:
+        """Start the transfers, and copy this rank's own part while they are in flight."""
         works = self._transfer(sends, recvs)
         if dst.address != src.address:
             self._copy(dst, src)
@@ -102,21 +104,25 @@ class GroupBackend(Backend):
 
     def all_to_all(self, x: Buffer, out: Buffer, stream: int, block: bool) -> Handle | None:
         own = self._row(out, self.rank), self._row(x, self.rank)
-        return self._run(stream, self._spread, self._rows(x), self._rows(out), *own)
+        return self._run(stream, self._transfer_and_copy, self._rows(x), self._rows(out), *own)
 
     def gather(
         self, x: Buffer, out: Buffer | None, root: int, stream: int, block: bool
     ) -> Handle | None:
         if out is None:
             return self._run(stream, self._transfer, [(tensor_of(x), root)], ())
-        return self._run(stream, self._spread, (), self._rows(out), self._row(out, root), x)
+        return self._run(
+            stream, self._transfer_and_copy, (), self._rows(out), self._row(out, root), x
+        )
 
     def scatter(
         self, x: Buffer | None, out: Buffer, root: int, stream: int, block: bool
     ) -> Handle | None:
         if x is None:
             return self._run(stream, self._transfer, (), [(tensor_of(out), root)])
-        return self._run(stream, self._spread, self._rows(x), (), out, self._row(x, root))
+        return self._run(
+            stream, self._transfer_and_copy, self._rows(x), (), out, self._row(x, root)
+        )
 
     def broadcast(self, x: Buffer, root: int, stream: int, block: bool) -> Handle | None:
         how = options("Broadcast", None, root)
@@ -125,7 +131,7 @@ class GroupBackend(Backend):
     def all_reduce(
         self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool
     ) -> Handle | None:
-        how, dtype = options("Allreduce", reduction), typed(x.dtype)
+        how, dtype = options("Allreduce", reduction), reduction_dtype(x.dtype)
         return self._run(stream, lambda: [self._group.allreduce([copied(out, x, dtype)], how)])
 
     def baseline(

@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import ErrorType
 
 from anycomm.plugin import Bootstrap, Buffer, Handle
 from anycomm_torch._arrays import CudaEvent, TorchArrays, tensor_of
-from anycomm_torch._group import NEVER, GroupBackend, Parts, copied, typed
+from anycomm_torch._group import NO_TIMEOUT, GroupBackend, Parts, copied, reduction_dtype
 from anycomm_torch._options import options
 from anycomm_torch._store import BootstrapStore
 
@@ -67,15 +67,15 @@ class _Enqueued:
 class Nccl(GroupBackend):
     stream_ordered = True
     _kind = "NCCL"
-    _native = GroupBackend._native | {"reduce", "reduce_scatter"}
+    _supported_ops = GroupBackend._supported_ops | {"reduce", "reduce_scatter"}
 
     def _connect(self, store: BootstrapStore, bootstrap: Bootstrap) -> Any:
         device = torch.device(str(self.device))
         settings = dist.ProcessGroupNCCL.Options()
-        settings._timeout = NEVER
+        settings._timeout = NO_TIMEOUT
         settings.config.blocking = 1  # non-blocking mode has a timeout of its own
         with torch.cuda.device(device.index):
-            self._token = _ARRAYS.empty((1,), "uint8", self.device)
+            self._barrier_buffer = _ARRAYS.empty((1,), "uint8", self.device)
             with _our_variables():
                 group = dist.ProcessGroupNCCL(store, self.rank, self.size, settings)
             group.bound_device_id = device
@@ -109,7 +109,7 @@ class Nccl(GroupBackend):
     def barrier(self, stream: int, block: bool) -> Handle | None:
         # torch's own barrier blocks the host, with no deadline.
         how = options("Allreduce", "max")
-        return self._run(stream, lambda: [self._group.allreduce([self._token], how)])
+        return self._run(stream, lambda: [self._group.allreduce([self._barrier_buffer], how)])
 
     def all_gather(self, x: Buffer, out: Buffer, stream: int, block: bool) -> Handle | None:
         arguments = tensor_of(out), tensor_of(x), options("Allgather")
@@ -118,7 +118,7 @@ class Nccl(GroupBackend):
     def reduce_scatter(
         self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool
     ) -> Handle | None:
-        dtype = typed(x.dtype)
+        dtype = reduction_dtype(x.dtype)
         arguments = tensor_of(out, dtype), tensor_of(x, dtype), options("ReduceScatter", reduction)
         return self._run(stream, lambda: [self._group._reduce_scatter_base(*arguments)])
 
@@ -127,7 +127,7 @@ class Nccl(GroupBackend):
     ) -> Handle | None:
         # torch only reduces in place, and NCCL writes on the root alone.
         how, place = options("Reduce", reduction, root), x if out is None else out
-        dtype = typed(x.dtype)
+        dtype = reduction_dtype(x.dtype)
         return self._run(stream, lambda: [self._group.reduce([copied(place, x, dtype)], how)])
 
     def close(self) -> None:

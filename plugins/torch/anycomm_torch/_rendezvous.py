@@ -15,15 +15,15 @@ from anycomm import CommError, CommTimeoutError
 from anycomm.plugin import Broadcast, Launch
 
 
-def offer(launch: Launch) -> Broadcast | None:
-    """Either store holds MASTER_PORT, so the core could not listen there itself."""
+def store_broadcast(launch: Launch) -> Broadcast | None:
+    """A broadcast through torch's store, if any. It holds MASTER_PORT, which the core needs."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and launch.launcher == "torchrun":
         if launch.address is None or importlib.util.find_spec("torch") is None:
             return None
         import torch.distributed
 
         host, port = launch.address
-        return _through(
+        return _broadcast_via(
             lambda: torch.distributed.TCPStore(host, port, timeout=timedelta(minutes=5)), launch
         )
     dist = sys.modules.get("torch.distributed")
@@ -31,10 +31,10 @@ def offer(launch: Launch) -> Broadcast | None:
         return None
     if dist.get_world_size() != launch.size:
         return None
-    return _through(dist.distributed_c10d._get_default_store, launch)
+    return _broadcast_via(dist.distributed_c10d._get_default_store, launch)
 
 
-def _through(connect: Callable[[], Any], launch: Launch) -> Broadcast:
+def _broadcast_via(connect: Callable[[], Any], launch: Launch) -> Broadcast:
     def broadcast(key: str, data: bytes | None, timeout: float) -> bytes:
         return _Exchange(connect, launch, key, data).result(timeout)
 
@@ -42,10 +42,11 @@ def _through(connect: Callable[[], Any], launch: Launch) -> Broadcast:
 
 
 class _Exchange(threading.Thread):
-    """A thread, as a store's calls can't be interrupted.
+    """One broadcast through the store. It runs in a thread, as store calls can't be interrupted.
 
-    torchrun's store outlives a restart, and its nodes may count restarts differently. So a value
-    is believed only once its pulse moves, which rank 0 keeps up until every rank has read it.
+    torchrun's store outlives a restart, and its nodes may count restarts differently, so a key may
+    hold a stale value. A reader therefore waits until a heartbeat counter changes, which rank 0
+    increments until every rank has read the value.
     """
 
     def __init__(
@@ -99,15 +100,15 @@ class _Exchange(threading.Thread):
     def _write(self, store: Any, data: bytes) -> None:
         store.set(f"{self._key}/data", data)
         self._done.set()
-        for _ in self._ticks():
-            store.add(f"{self._key}/pulse", 1)
+        for _ in self._polls():
+            store.add(f"{self._key}/heartbeat", 1)
             if store.add(self._readers(data), 0) >= self._launch.size - 1:
                 return
 
     def _read(self, store: Any) -> None:
-        before = store.add(f"{self._key}/pulse", 0)
-        for _ in self._ticks():
-            if store.add(f"{self._key}/pulse", 0) != before:
+        before = store.add(f"{self._key}/heartbeat", 0)
+        for _ in self._polls():
+            if store.add(f"{self._key}/heartbeat", 0) != before:
                 self._data = data = bytes(store.get(f"{self._key}/data"))
                 store.add(self._readers(data), 1)
                 return
@@ -115,13 +116,13 @@ class _Exchange(threading.Thread):
     def _readers(self, data: bytes) -> str:
         return f"{self._key}/readers/{hashlib.sha256(data).hexdigest()}"
 
-    def _ticks(self) -> Iterator[None]:
+    def _polls(self) -> Iterator[None]:
         pause = 0.002
         while time.monotonic() < self._limit and not self._cancelled.wait(pause):
             yield
             pause = min(pause * 1.2, 0.2)
 
     def _cancel(self) -> None:
-        """A thread that returns from torch while Python shuts down aborts the process."""
+        """Stop the thread: if it returns from torch while Python shuts down, the process aborts."""
         self._cancelled.set()
         self.join(0.5)

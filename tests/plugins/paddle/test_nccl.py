@@ -98,7 +98,7 @@ def adopted(comm):
     from anycomm_paddle._library import core
 
     address = comm.broadcast_object(_store.serve("127.0.0.1"))
-    with _store.meet(address, "theirs", comm.size, 99, []) as store:
+    with _store.group_store(address, "theirs", comm.size, 99, []) as store:
         theirs = core.ProcessGroupNCCL.create(store, comm.rank, comm.size, 99)
         theirs.eager_connect()
     with anycomm.adopt(Group(comm.rank, 99, list(range(comm.size)), theirs)) as ours:

@@ -171,7 +171,7 @@ def test_a_cuda_build_has_the_calls_that_the_double_has():
 
     if not dist.is_nccl_available():
         pytest.skip("this torch is not a CUDA build")
-    from anycomm_torch._group import NEVER
+    from anycomm_torch._group import NO_TIMEOUT
     from anycomm_torch._nccl import _VARIABLES
     from plugins.torch import cuda_double
 
@@ -196,8 +196,8 @@ def test_a_cuda_build_has_the_calls_that_the_double_has():
         assert re.search(rf"{name}\(self: [^,]*{pattern}\) ->", getattr(real, name).__doc__), name
     assert real.bound_device_id.fset
     options = real.Options()
-    options._timeout, options.config.blocking = NEVER, 1
-    assert (options._timeout, options.config.blocking) == (NEVER, 1)
+    options._timeout, options.config.blocking = NO_TIMEOUT, 1
+    assert (options._timeout, options.config.blocking) == (NO_TIMEOUT, 1)
     library = Path(torch.__file__).with_name("lib") / "libtorch_cuda.so"
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as binary:
         assert [name for name in _VARIABLES if binary.find(name.encode()) < 0] == []

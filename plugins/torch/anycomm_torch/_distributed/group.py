@@ -11,11 +11,11 @@ import torch.distributed as dist
 import anycomm
 from anycomm_torch._distributed.tensors import (
     Copies,
-    Refusal,
-    deliver,
+    InvalidArgument,
+    check_list,
+    copy_back,
     flat,
     flat_output,
-    listed,
     only,
     rows,
     split,
@@ -35,7 +35,7 @@ def _reduction(opts: Any) -> str:
         return "sum"
     op = opts.reduceOp.op
     if op not in _REDUCTIONS:
-        raise Refusal(
+        raise InvalidArgument(
             f"the anycomm backend has no ReduceOp.{op.name}; use SUM, PRODUCT, MIN, MAX or AVG, "
             'or a group from new_group(backend="gloo")'
         )
@@ -46,26 +46,29 @@ def _root(opts: Any) -> int:
     return 0 if opts is None else int(opts.rootRank)
 
 
-def _refuse(what: str, fix: str) -> NoReturn:
+def _unsupported(what: str, fix: str) -> NoReturn:
     raise NotImplementedError(
         f'the anycomm backend has no {what}; {fix}, or use a group from new_group(backend="gloo")'
     )
 
 
-def _reads(op: str) -> Callable[[Method], Method]:
-    """Marks a method that checks arguments for the communicator's call `op`."""
+def _validates(op: str) -> Callable[[Method], Method]:
+    """Decorates a method that checks arguments, then makes the communicator's call `op`.
+
+    If the method raises `InvalidArgument`, the call is still made, so that it counts on this rank.
+    """
 
     def decorate(method: Method) -> Method:
         @wraps(method)
         def checked(self: "AnycommGroup", *args: Any, **keywords: Any) -> TorchWork:
             try:
                 return method(self, *args, **keywords)
-            except Refusal as error:
-                refusal = error
-            if op not in ("send", "recv"):  # a refused message takes no number
-                out = {"out": refusal} if op == "scatter" else {}
-                getattr(self.communicator, op)(refusal, **out)
-            raise refusal.error
+            except InvalidArgument as error:
+                invalid = error
+            if op not in ("send", "recv"):  # messages aren't counted, only collectives
+                out = {"out": invalid} if op == "scatter" else {}
+                getattr(self.communicator, op)(invalid, **out)
+            raise invalid.error
 
         return checked
 
@@ -125,20 +128,20 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         timeout = None if opts is None else seconds(opts.timeout)
         if opts is None or opts.asyncOp:
             works = [call(timeout=timeout, async_op=True) for call in calls]
-            return TorchWork(outputs, works, partial(deliver, copies), local=self._local)
+            return TorchWork(outputs, works, partial(copy_back, copies), local=self._local)
         for call in calls:
             call(timeout=timeout)
-        deliver(copies)
+        copy_back(copies)
         return DONE
 
     def _uneven(self, outputs: Tensors, results: Tensors) -> TorchWork:
-        deliver(list(zip(outputs, results, strict=True)))
+        copy_back(list(zip(outputs, results, strict=True)))
         return TorchWork(outputs)
 
     def barrier(self, opts: Any = None) -> TorchWork:
         return self._run(opts, (), [], self.communicator.barrier)
 
-    @_reads("broadcast")
+    @_validates("broadcast")
     def broadcast(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         tensor, copies = only(tensors), Copies()
         root = _root(opts)
@@ -154,52 +157,52 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
                 return DONE
         return self._allreduce(tensors, opts)
 
-    @_reads("all_reduce")
+    @_validates("all_reduce")
     def _allreduce(self, tensors: Tensors, opts: Any) -> TorchWork:
         return self.allreduce_coalesced([only(tensors)], opts)
 
-    @_reads("all_reduce")
+    @_validates("all_reduce")
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         op, copies = _reduction(opts), Copies()
         calls = [partial(self.communicator.all_reduce, flat_output(t, copies), op) for t in tensors]
         return self._run(opts, tensors, copies, *calls)
 
-    @_reads("reduce")
+    @_validates("reduce")
     def reduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         tensor, root, copies = only(tensors), _root(opts), Copies()
         x = flat_output(tensor, copies) if root == self._rank else flat(tensor)
         call = partial(self.communicator.reduce, x, _reduction(opts), root)
         return self._run(opts, [tensor], copies, call)
 
-    def _landing(self, tensors: Tensors, x: Any, copies: Copies) -> Any:
+    def _gather_buffer(self, tensors: Tensors, x: Any, copies: Copies) -> Any:
         out = x.new_empty((self._size, x.numel()))
         copies += zip(tensors, out, strict=True)
         return out
 
-    @_reads("all_gather")
+    @_validates("all_gather")
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
         tensors, x, copies = only(outputs), flat(only(inputs)), Copies()
-        if not listed(tensors, self._size, x, self._rank):
+        if not check_list(tensors, self._size, x, self._rank):
             return self._uneven(tensors, self.communicator.all_gather_v(x))
-        call = partial(self.communicator.all_gather, x, out=self._landing(tensors, x, copies))
+        call = partial(self.communicator.all_gather, x, out=self._gather_buffer(tensors, x, copies))
         return self._run(opts, tensors, copies, call)
 
-    @_reads("all_gather")
+    @_validates("all_gather")
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
     ) -> TorchWork:
         calls, copies = [], Copies()
         for index, x in enumerate(map(flat, inputs)):
             tensors = [of_rank[index] for of_rank in outputs]
-            listed(tensors, self._size, x)
-            out = self._landing(tensors, x, copies)
+            check_list(tensors, self._size, x)
+            out = self._gather_buffer(tensors, x, copies)
             calls.append(partial(self.communicator.all_gather, x, out=out))
         return self._run(opts, [tensor for tensor, _ in copies], copies, *calls)
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> TorchWork:
         return self.all_gather_single_coalesced([output], [input], opts)
 
-    @_reads("all_gather")
+    @_validates("all_gather")
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> TorchWork:
@@ -210,38 +213,38 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         ]
         return self._run(opts, outputs, copies, *calls)
 
-    @_reads("gather")
+    @_validates("gather")
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
         x, root, copies = flat(only(inputs)), _root(opts), Copies()
         tensors, out = (), None
         if root == self._rank:
-            listed(tensors := only(outputs), self._size, x)
-            out = self._landing(tensors, x, copies)
+            check_list(tensors := only(outputs), self._size, x)
+            out = self._gather_buffer(tensors, x, copies)
         return self._run(opts, tensors, copies, partial(self.communicator.gather, x, root, out=out))
 
-    @_reads("gather")
+    @_validates("gather")
     def gather_single(self, output: Any, input: Any, opts: Any = None) -> TorchWork:
         root, copies = _root(opts), Copies()
         out = flat_output(output, copies) if root == self._rank else None
         call = partial(self.communicator.gather, flat(input), root, out=out)
         return self._run(opts, [output], copies, call)
 
-    @_reads("scatter")
+    @_validates("scatter")
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> TorchWork:
         tensor, root, copies = only(outputs), _root(opts), Copies()
         x = None
         if root == self._rank:
-            listed(only(inputs), self._size, tensor)
+            check_list(only(inputs), self._size, tensor)
             x = stacked(only(inputs))
         call = partial(self.communicator.scatter, x, root, out=flat_output(tensor, copies))
         return self._run(opts, [tensor], copies, call)
 
-    @_reads("reduce_scatter")
+    @_validates("reduce_scatter")
     def reduce_scatter(
         self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None
     ) -> TorchWork:
         output, parts = only(outputs), only(inputs)
-        if listed(parts, self._size, output, self._rank):
+        if check_list(parts, self._size, output, self._rank):
             return self.reduce_scatter_single(output, stacked(parts), opts)
         whole = torch.cat([flat(part).detach() for part in parts])
         mine = whole.split([part.numel() for part in parts])[self._rank]
@@ -251,7 +254,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> TorchWork:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
-    @_reads("reduce_scatter")
+    @_validates("reduce_scatter")
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> TorchWork:
@@ -262,14 +265,14 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         ]
         return self._run(opts, outputs, copies, *calls)
 
-    @_reads("all_to_all")
+    @_validates("all_to_all")
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
         # A rank can't tell from its own lists whether the others' are even.
         if len(outputs) != self._size or len(inputs) != self._size:
-            raise Refusal(f"both lists need a tensor for each of {self._size} ranks")
+            raise InvalidArgument(f"both lists need a tensor for each of {self._size} ranks")
         return self._uneven(outputs, self.communicator.all_to_all_v([flat(x) for x in inputs]))
 
-    @_reads("all_to_all")
+    @_validates("all_to_all")
     def all_to_all_single(
         self,
         output: Any,
@@ -293,21 +296,21 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    @_reads("send")
+    @_validates("send")
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> TorchWork:
         if tag:
-            _refuse("tags", "rely on the order of messages, keep streams apart with new_group")
+            _unsupported("tags", "rely on the order of messages, keep streams apart with new_group")
         tensor = only(tensors)
         work = self.communicator.isend(flat(tensor), dstRank)
         return TorchWork([tensor], [work], local=False)
 
-    @_reads("recv")
+    @_validates("recv")
     def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> TorchWork:
         if tag:
-            _refuse("tags", "rely on the order of messages, keep streams apart with new_group")
+            _unsupported("tags", "rely on the order of messages, keep streams apart with new_group")
         tensor, copies = only(tensors), Copies()
         work = self.communicator.irecv(flat_output(tensor, copies), srcRank)
-        return TorchWork([tensor], [work], partial(deliver, copies), local=False, source=srcRank)
+        return TorchWork([tensor], [work], partial(copy_back, copies), local=False, source=srcRank)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> NoReturn:
-        _refuse("wildcard receive", "name the sender with src=")
+        _unsupported("wildcard receive", "name the sender with src=")

@@ -14,10 +14,11 @@ from anycomm_torch._distributed.group import AnycommGroup
 def create(store: Any, rank: int, size: int, timeout: timedelta) -> AnycommGroup:
     seconds = timeout.total_seconds()
     all_gather = partial(_all_gather, store, rank, size, seconds)
-    all_gather(b"here")  # only the store can tell who is missing, so its deadline comes first
+    # Wait on the store first, since only it can tell which ranks are missing.
+    all_gather(b"here")
     try:
         comm = anycomm.adopt(Adoption(rank, size, "shm", None, all_gather), timeout=seconds)
-    except anycomm.BackendUnavailableError:  # on every rank, as they span hosts
+    except anycomm.BackendUnavailableError:  # raised on every rank if they span hosts
         comm = anycomm.adopt(Adoption(rank, size, "torch-gloo", None, all_gather), timeout=seconds)
     return AnycommGroup(store, comm)
 

@@ -17,11 +17,12 @@ Copies = list[tuple[Any, Any]]
 """The caller's tensors, each with the flat one that will hold its result."""
 
 
-class Refusal(Exception):
+class InvalidArgument(Exception):
     """A bad argument, found before the communicator has seen the call.
 
-    A refused collective must still take its number, or the other ranks would pair theirs with this
-    rank's next. So this is handed to the communicator as an array, one that raises when read.
+    The collective must still count on this rank, or the other ranks would pair their call with this
+    rank's next one. So this object is passed to the communicator in place of an array, and raises
+    the error when the communicator reads it.
     """
 
     def __init__(self, message: str, kind: type[Exception] = ValueError) -> None:
@@ -37,7 +38,7 @@ def only(tensors: Any) -> Any:
     if isinstance(tensors, torch.Tensor):
         return tensors
     if len(tensors) != 1:
-        raise Refusal(f"the anycomm backend takes one tensor a rank; got {len(tensors)}")
+        raise InvalidArgument(f"the anycomm backend takes one tensor a rank; got {len(tensors)}")
     return tensors[0]
 
 
@@ -45,7 +46,7 @@ def flat(tensor: Any) -> Any:
     try:
         _ARRAYS.export(tensor)
     except TypeError as error:
-        raise Refusal(str(error), TypeError) from None
+        raise InvalidArgument(str(error), TypeError) from None
     return tensor if tensor.dim() == 1 else tensor.detach().reshape(-1)
 
 
@@ -58,20 +59,22 @@ def flat_output(tensor: Any, copies: Copies) -> Any:
 
 def rows(tensor: Any, size: int) -> Any:
     if tensor.numel() % size:
-        raise Refusal(f"{tensor.numel()} elements don't divide among {size} ranks")
+        raise InvalidArgument(f"{tensor.numel()} elements don't divide among {size} ranks")
     return tensor.unflatten(0, (size, tensor.numel() // size))
 
 
-def listed(tensors: Sequence[Any], size: int, like: Any, rank: int | None = None) -> bool:
-    """Check a list with a tensor for each rank, and say whether they are all as long as `like`.
+def check_list(tensors: Sequence[Any], size: int, like: Any, rank: int | None = None) -> bool:
+    """Check that there is a tensor for each rank. Returns whether all are as long as `like`.
 
-    With `rank`, only that rank's need be.
+    A tensor of another length is an error; if `rank` is given, only that rank's tensor is.
     """
     if len(tensors) != size:
-        raise Refusal(f"the list needs a tensor for each of {size} ranks; got {len(tensors)}")
+        raise InvalidArgument(
+            f"the list needs a tensor for each of {size} ranks; got {len(tensors)}"
+        )
     for index, tensor in enumerate(tensors):
         if rank in (None, index) and tensor.numel() != like.numel():
-            raise Refusal(
+            raise InvalidArgument(
                 f"tensor {index} of the list needs {like.numel()} elements; it has {tensor.numel()}"
             )
     return all(tensor.numel() == like.numel() for tensor in tensors)
@@ -86,13 +89,13 @@ def split(tensor: Any, sizes: Sequence[int], size: int) -> list[Any]:
     length = tensor.shape[0] if tensor.dim() else 0
     sizes = list(sizes) or [length // size] * size
     if not tensor.dim() or len(sizes) != size or sum(sizes) != length or min(sizes) < 0:
-        raise Refusal(
+        raise InvalidArgument(
             f"split sizes {sizes} don't cut a tensor of shape {tuple(tensor.shape)} in {size}"
         )
     return list(tensor.detach().split(sizes))
 
 
-def deliver(copies: Copies) -> None:
+def copy_back(copies: Copies) -> None:
     for index, (tensor, result) in enumerate(copies):
         if result.numel() != tensor.numel() or result.dtype != tensor.dtype:
             raise ValueError(

@@ -102,13 +102,15 @@ class TorchWork(dist.Work):  # type: ignore[misc]
             return future
         # Only an error raised in a callback marks a future as failed for C++ as well.
         outcome = future.then(lambda _: self.result())
-        waiter = threading.Thread(target=_fire, args=(future,), name="anycomm-future", daemon=True)
+        waiter = threading.Thread(
+            target=_run_callbacks, args=(future,), name="anycomm-future", daemon=True
+        )
         _waiters.add(waiter)
         waiter.start()
         return outcome
 
 
-def _fire(future: Any) -> None:
+def _run_callbacks(future: Any) -> None:
     """Run the callbacks. Each future has a thread, since a callback may wait for another future."""
     try:
         future.set_result(None)
@@ -117,7 +119,7 @@ def _fire(future: Any) -> None:
 
 
 @atexit.register
-def _let_waiters_leave() -> None:
+def _join_waiters() -> None:
     # A thread that is inside torch while the interpreter is ending aborts the process.
     limit = time.monotonic() + 1
     for waiter in list(_waiters):

@@ -16,24 +16,26 @@ from typing import Any, NamedTuple
 from anycomm.plugin import Bootstrap
 from anycomm_paddle import _sockets, _store
 
-_MOST_OFFERED = 64
+_MAX_OFFERED = 64
 _gids = itertools.count(1_000_000_007)  # far above the ids that Paddle gives the user's groups
 _serials = itertools.count()
-_idle: dict[tuple[object, ...], list["Mesh"]] = {}
+_idle: dict[tuple[object, ...], list["GroupSet"]] = {}
 _idle_lock = threading.Lock()
 
-building = threading.Lock()
+build_lock = threading.Lock()
 """Held while a group is built, because Paddle registers it in tables that have no lock."""
 
 
 class Member(NamedTuple):
     store: _store.Address
-    """Also tells processes apart."""
+    """The address of the member's store server, which also identifies its process."""
     device: str
 
 
 @dataclass
-class Mesh:
+class GroupSet:
+    """One channel's process groups: one of all ranks, and on Gloo one for each ordered pair."""
+
     name: str
     kind: str
     members: tuple[Member, ...]
@@ -47,44 +49,44 @@ class Mesh:
         """The store and the id for a new group of these ranks, which all call this together."""
         gid = next(_gids)
         host, name = self.members[ranks[0]].store, f"{self.name}/{label}"
-        with _store.meet(host, name, len(ranks), gid, self.connections) as store:
+        with _store.group_store(host, name, len(ranks), gid, self.connections) as store:
             # The members take their locks in one order for all groups, and only when all are
             # here, so that building several groups at once can't deadlock.
             turn = sorted(ranks, key=self.members.__getitem__).index(self.rank)
             store.set(f"here {turn}", "yes")
             for key in [f"locked {turn - 1}"] if turn else [f"here {n}" for n in range(len(ranks))]:
                 store.wait(key)
-            with building:
+            with build_lock:
                 store.set(f"locked {turn}", "yes")
                 store.wait(f"locked {len(ranks) - 1}")
                 yield store, gid
 
     def release(self) -> None:
-        """Offer the groups, which must be idle and sound, to a later channel."""
-        _keep([self])
+        """Return the groups to the pool for a later channel. They must be idle and undamaged."""
+        _add_idle([self])
 
 
-def _keep(meshes: list[Mesh]) -> None:
+def _add_idle(group_sets: list[GroupSet]) -> None:
     with _idle_lock:
-        for mesh in meshes:
-            _idle.setdefault((mesh.kind, mesh.members), []).append(mesh)
+        for group_set in group_sets:
+            _idle.setdefault((group_set.kind, group_set.members), []).append(group_set)
 
 
-def acquire(kind: str, rank: int, device: str, bootstrap: Bootstrap) -> Mesh:
-    """The oldest mesh that every rank has idle, or else a new one. Collective."""
+def acquire(kind: str, rank: int, device: str, bootstrap: Bootstrap) -> GroupSet:
+    """The oldest group set that is idle on every rank, or else a new one. Collective."""
 
     def gather(value: object) -> list[Any]:
         return [json.loads(data) for data in bootstrap.all_gather(json.dumps(value).encode())]
 
-    cards = gather([_store.serve(bootstrap.address), device, secrets.token_hex(8)])
-    members = tuple(Member(_store.Address(*store), device) for store, device, _ in cards)
+    records = gather([_store.serve(bootstrap.address), device, secrets.token_hex(8)])
+    members = tuple(Member(_store.Address(*store), device) for store, device, _ in records)
     with _idle_lock:
-        idle = sorted(_idle.pop((kind, members), []), key=lambda mesh: mesh.serial)
+        idle = sorted(_idle.pop((kind, members), []), key=lambda group_set: group_set.serial)
     try:
-        offers = gather([mesh.name for mesh in idle[:_MOST_OFFERED]])
+        offers = gather([group_set.name for group_set in idle[:_MAX_OFFERED]])
         for name in offers[0]:
             if all(name in offer for offer in offers):
-                return idle.pop([mesh.name for mesh in idle].index(name))
-        return Mesh(cards[0][2], kind, members, rank)
+                return idle.pop([group_set.name for group_set in idle].index(name))
+        return GroupSet(records[0][2], kind, members, rank)
     finally:
-        _keep(idle)
+        _add_idle(idle)
