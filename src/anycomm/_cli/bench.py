@@ -84,7 +84,7 @@ def bench(
     """Measure backends side by side. Lists take commas; K, M and G are powers of 1024."""
     from anycomm.harness.bench import Settings
     from anycomm.harness.bench._output import Output
-    from anycomm.harness.bench._table import Look
+    from anycomm.harness.bench._table import TableFormat
 
     try:
         settings = Settings(**{k: context.params[k] for k in Settings.__dataclass_fields__})
@@ -97,7 +97,11 @@ def bench(
     backends = choose_backends(backend, device)
     status = relaunch(n, backends)
     if status is None:
-        output = Output(Look(bw_unit, raw, stats), layout != "table", json, csv) if first else None
+        output = (
+            Output(TableFormat(bw_unit, raw, stats), layout != "table", json, csv)
+            if first
+            else None
+        )
         names = [info.name for info in backends]
         status = _run_as_rank(names, backend is None, settings, output, min_busbw)
     raise typer.Exit(status)
@@ -150,9 +154,9 @@ def _run_as_rank(
     output: "Output | None",
     min_busbw: float | None,
 ) -> int:
+    from anycomm.harness.bench._evaluate import failures
     from anycomm.harness.bench._session import SetupError
     from anycomm.harness.bench._sweep import run_into
-    from anycomm.harness.bench._verdicts import failures
     from anycomm.harness.results import Run
 
     run, problem = Run(results=[]), None
@@ -175,7 +179,7 @@ def _run_as_rank(
             output.close(run)
         _on_stop(signal.SIG_DFL)
     if output:
-        found = [*failures(run, None if run.stopped else min_busbw, output.look.unit)]
+        found = [*failures(run, None if run.stopped else min_busbw, output.fmt.unit)]
         if run.stopped:
             found.append(f"{run.stopped}\nanycomm: {len(run.results)} results were kept")
         for line in found:

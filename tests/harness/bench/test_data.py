@@ -3,7 +3,7 @@ import pytest
 
 from anycomm._device import CPU
 from anycomm._dtypes import DTYPES, reductions_of
-from anycomm.harness.bench._data import Arrays, spoilt, tiles, tolerance
+from anycomm.harness.bench._data import Arrays, poisoned, tiles, tolerance
 from anycomm.harness.operations import reduced
 
 NUMPY = Arrays("numpy", CPU)
@@ -15,7 +15,7 @@ def test_data_depends_on_rank_row_and_position(dtype):
     table = tiles(dtype, None, 3, 20_000)
     array = NUMPY.of(table[1, 2], 20_000)
     assert NUMPY.wrong(array, table[1, 2], 20_000) == 0
-    assert NUMPY.wrong(array, spoilt(table[1, 2]), 20_000) == 20_000
+    assert NUMPY.wrong(array, poisoned(table[1, 2]), 20_000) == 20_000
     for other in (table[2, 2], table[1, 1], table[2, 1]):
         assert NUMPY.wrong(array, other, 20_000) > 5000
     assert NUMPY.wrong(np.roll(array, 4096), table[1, 2], 20_000) > 5000

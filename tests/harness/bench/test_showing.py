@@ -1,10 +1,10 @@
 from dataclasses import replace
 
+from anycomm.harness.bench._evaluate import failures
 from anycomm.harness.bench._nccl_text import nccl_text
 from anycomm.harness.bench._rounds import summary
 from anycomm.harness.bench._series import set_timing
-from anycomm.harness.bench._table import Look, table
-from anycomm.harness.bench._verdicts import failures
+from anycomm.harness.bench._table import TableFormat, table
 from anycomm.harness.results import Baseline, Matrix, Result, Run
 
 MIB = 1 << 20
@@ -17,8 +17,8 @@ def result(backend, nbytes, us, **fields):
     return made
 
 
-def rows(results, **look):
-    return [" ".join(line.plain.split()) for line in table(results, Look(**look))]
+def rows(results, **fmt):
+    return [" ".join(line.plain.split()) for line in table(results, TableFormat(**fmt))]
 
 
 RIVALS = [
@@ -42,7 +42,7 @@ def test_raw_numbers_in_gigabits():
 
 
 def test_a_narrow_terminal_gets_blocks_and_no_wrapped_line():
-    lines = list(table(RIVALS, Look(width=48)))
+    lines = list(table(RIVALS, TableFormat(width=48)))
     assert max(map(len, lines)) <= 48
     assert sum("16 B" in line for line in lines) == 2
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anycomm import _introspect
-from anycomm.harness.bench._data import spoilt, tolerance
+from anycomm.harness.bench._data import poisoned, tolerance
 from anycomm.harness.bench._task import Spec, Task
 from anycomm.harness.bench._timing import Action, Call
 from anycomm.harness.operations import OPERATIONS, Array, Operation
@@ -70,7 +70,7 @@ class Collective(Task):
     def reset(self) -> None:
         arrays, at = self.spec.arrays, self.spec.where
         if self.wanted is not None:
-            arrays.fill(self.out, spoilt(self.wanted))
+            arrays.fill(self.out, poisoned(self.wanted))
         if not self.operation.in_place or at.rank == at.root:
             arrays.fill(self.x, self.given)
 

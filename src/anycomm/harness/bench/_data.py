@@ -56,7 +56,7 @@ def tolerance(dtype: str, reduction: str | None, ranks: int) -> float:
     return 0.0 if exact else min(ranks * epsilon(dtype), 0.25)
 
 
-def spoilt(tile: Array) -> Array:
+def poisoned(tile: Array) -> Array:
     """A tile that differs from this one in every element."""
     if tile.dtype.kind in "biu":
         return ~tile

@@ -33,7 +33,7 @@ def _found(file: Path, pattern: str) -> str | None:
     return None
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """Where one rank runs."""
 
     host: str
@@ -44,14 +44,16 @@ class Place(NamedTuple):
     device: int
 
     @classmethod
-    def here(cls, device: int) -> "Place":
+    def here(cls, device: int) -> "Placement":
         boot = _found(Path("/proc/sys/kernel/random/boot_id"), "(.+)") or platform.node()
         offset = _found(Path("/proc/self/timens_offsets"), "^monotonic(.+)") or ""
         host_id = " ".join([boot, *offset.split()])
         return cls(platform.node(), os.getpid(), host_id, sorted(os.sched_getaffinity(0)), device)
 
 
-def describe(places: list[Place], backends: Iterable[str], arrays: Iterable[str]) -> dict[str, Any]:
+def describe(
+    places: list[Placement], backends: Iterable[str], arrays: Iterable[str]
+) -> dict[str, Any]:
     names = set(backends)
     wanted = ["numpy", *arrays]
     for entry in registry().backends:

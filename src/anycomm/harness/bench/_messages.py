@@ -4,7 +4,7 @@ from typing import Any
 
 from anycomm import _introspect
 from anycomm.harness.bench._compose import queued
-from anycomm.harness.bench._data import spoilt
+from anycomm.harness.bench._data import poisoned
 from anycomm.harness.bench._task import Idle, Spec
 from anycomm.harness.bench._timing import Action, Call, fused
 
@@ -20,7 +20,7 @@ class MessageTask(Idle):
     def reset(self) -> None:
         tiles = self.spec.tiles()
         self.spec.arrays.fill(self.x, tiles[self.spec.rank, 0])
-        self.spec.arrays.fill(self.out, spoilt(tiles[self.peer, 0]))
+        self.spec.arrays.fill(self.out, poisoned(tiles[self.peer, 0]))
 
     def wrong(self, returned: tuple[Any, ...]) -> int:
         return self.spec.arrays.wrong(self.out, self.spec.tiles()[self.peer, 0], self.spec.elements)

@@ -12,9 +12,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.text import Text
 
 from anycomm.harness.bench import _sweep
+from anycomm.harness.bench._evaluate import UNITS, warnings
 from anycomm.harness.bench._nccl_text import nccl_text
-from anycomm.harness.bench._table import Look, table
-from anycomm.harness.bench._verdicts import UNITS, warnings
+from anycomm.harness.bench._table import TableFormat, table
 from anycomm.harness.results import Run, is_stream, write_csv, write_file
 
 _SAVING_SHARE = 0.02  # the largest share of the run's time to spend on saving partial results
@@ -34,7 +34,7 @@ def _console() -> Console:
 
 @dataclass
 class Output:
-    look: Look
+    fmt: TableFormat
     nccl_tests: bool
     json: Path | None
     csv: Path | None
@@ -42,7 +42,7 @@ class Output:
     def __post_init__(self) -> None:
         self._console = _console()
         if self._console.is_terminal:
-            self.look = replace(self.look, width=self._console.width)
+            self.fmt = replace(self.fmt, width=self._console.width)
         self._shown = 0
         self._next_save = 0.0
         self._bar = Progress(
@@ -74,19 +74,19 @@ class Output:
             return
         facts = run.environment
         hosts = facts["hosts"][0] if len(facts["hosts"]) == 1 else f"{len(facts['hosts'])} hosts"
-        unit = ("; times in us" if self.look.raw else "") + "; bandwidth in "
+        unit = ("; times in us" if self.fmt.raw else "") + "; bandwidth in "
         self._console.print(
             f"{facts['ranks']} rank{'s' * (facts['ranks'] > 1)} on {hosts}, "
             f"{facts['cores']} cores of {facts['cpu']}\n"
-            f"median of the slowest rank{unit}{UNITS[self.look.unit][0]}"
-            f"{'' if self.look.raw else '; * fastest, = tied'}\n",
+            f"median of the slowest rank{unit}{UNITS[self.fmt.unit][0]}"
+            f"{'' if self.fmt.raw else '; * fastest, = tied'}\n",
             style="dim",
         )
 
     def _show(self, run: Run) -> None:
         fresh, self._shown = run.results[self._shown :], len(run.results)
         if fresh and not self.nccl_tests:
-            self._console.print(Text("\n").join(table(fresh, self.look)))
+            self._console.print(Text("\n").join(table(fresh, self.fmt)))
         for warning in warnings(fresh):
             print(f"anycomm: warning: {warning}", file=sys.stderr, flush=True)
 

@@ -12,7 +12,7 @@ from anycomm._device import CPU, Device
 from anycomm._errors import BackendUnavailableError
 from anycomm.harness.bench._compose import device_wait
 from anycomm.harness.bench._data import Arrays
-from anycomm.harness.bench._environment import Place
+from anycomm.harness.bench._environment import Placement
 from anycomm.harness.bench._settings import Settings
 from anycomm.harness.bench._task import Workload
 from anycomm.harness.bench._timing import Action, Call, fused, nothing
@@ -84,7 +84,7 @@ class Session:
     control: Any
     """The communicator on which the ranks agree and pool their samples."""
     contenders: list[Contender]
-    places: list[Place]
+    places: list[Placement]
 
     @property
     def group_size(self) -> int:
@@ -204,7 +204,7 @@ def _session(
         raise SetupError("communicators that are compared must have the same ranks")
     if settings.group_mode == "disjoint" and control.size % settings.groups:
         raise SetupError(f"{control.size} ranks don't divide into {settings.groups} equal groups")
-    here = Place.here(max(Device(world.device).index for world in worlds))
+    here = Placement.here(max(Device(world.device).index for world in worlds))
     session = Session(settings, control, [], control.all_gather_object(here))
     try:
         settings.workloads(session.group_size)

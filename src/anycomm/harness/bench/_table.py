@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from rich.text import Text
 
+from anycomm.harness.bench._evaluate import UNITS, Ranking, ranking
 from anycomm.harness.bench._sizes import size_text
-from anycomm.harness.bench._verdicts import UNITS, Standing, standing
 from anycomm.harness.results import Matrix, Result
 from anycomm.harness.statistics import MIN_OBSERVATIONS, Ratio
 
@@ -23,7 +23,7 @@ def _figure(value: float) -> str:
 
 
 @dataclass(frozen=True)
-class Look:
+class TableFormat:
     unit: str = "GBps"
     raw: bool = False
     """Sizes are bytes and times microseconds, as bare numbers."""
@@ -94,78 +94,78 @@ def _spread(result: Result) -> str:
 _Column = tuple[str, Callable[..., str]]
 
 
-def _columns(results: Sequence[Result], look: Look, alone: bool) -> Iterator[_Column]:
+def _columns(results: Sequence[Result], fmt: TableFormat, alone: bool) -> Iterator[_Column]:
     """The columns that follow the time column, for these results."""
     first = results[0]
     if first.bytes:
-        yield "algbw", lambda r: look.rate(r.algbw)
-        yield "busbw", lambda r: look.rate(r.busbw)
+        yield "algbw", lambda r: fmt.rate(r.algbw)
+        yield "busbw", lambda r: fmt.rate(r.busbw)
     if first.pair:
-        yield "pair algbw", lambda r: look.rate(r.pair.algbw)
-        yield "pair busbw", lambda r: look.rate(r.pair.busbw)
-        yield "sum busbw", lambda r: look.rate(r.pair.sum_busbw)
+        yield "pair algbw", lambda r: fmt.rate(r.pair.algbw)
+        yield "pair busbw", lambda r: fmt.rate(r.pair.busbw)
+        yield "sum busbw", lambda r: fmt.rate(r.pair.sum_busbw)
     elif first.compute:
-        yield "comm alone", lambda r: look.time(r.compute.communicate_us)
-        yield "compute alone", lambda r: look.time(r.compute.compute_us)
+        yield "comm alone", lambda r: fmt.time(r.compute.communicate_us)
+        yield "compute alone", lambda r: fmt.time(r.compute.compute_us)
         yield "overlap", lambda r: f"{r.compute.overlap:.0%}"
     elif first.quantisation:
-        yield "quantise", lambda r: look.time(r.quantisation.quantise_us)
-        yield "comm", lambda r: look.time(r.quantisation.communicate_us)
-        yield "dequantise", lambda r: look.time(r.quantisation.dequantise_us)
+        yield "quantise", lambda r: fmt.time(r.quantisation.quantise_us)
+        yield "comm", lambda r: fmt.time(r.quantisation.communicate_us)
+        yield "dequantise", lambda r: fmt.time(r.quantisation.dequantise_us)
         yield "error", lambda r: "-" if r.wrong is None else f"{r.quantisation.max_error:.1e}"
     elif any(result.baseline for result in results):
-        yield "library", lambda r: look.time(r.baseline and r.baseline.time_us)
+        yield "library", lambda r: fmt.time(r.baseline and r.baseline.time_us)
         yield "ratio", _against_library
-    if look.stats or (alone and not (first.pair or first.compute or first.quantisation)):
+    if fmt.stats or (alone and not (first.pair or first.compute or first.quantisation)):
         yield "95% CI", _uncertainty
-        yield "p95", lambda r: look.time(r.p95_us)
-        yield "p99", lambda r: look.time(r.p99_us)
-    if look.stats:
+        yield "p95", lambda r: fmt.time(r.p95_us)
+        yield "p99", lambda r: fmt.time(r.p99_us)
+    if fmt.stats:
         yield "spread", _spread
         yield "path", lambda r: r.path or "-"
     if any(result.wrong for result in results):
         yield "wrong", lambda r: str(r.wrong)
 
 
-def _time_cell(result: Result, rank: Standing, look: Look) -> Text:
-    text = "skipped" if result.skipped else look.time(result.time_us)
+def _time_cell(result: Result, ranked: Ranking, fmt: TableFormat) -> Text:
+    text = "skipped" if result.skipped else fmt.time(result.time_us)
     mark, style = " ", "red" if result.wrong else "yellow" if result.skipped else ""
-    if any(result is leader for leader in rank.leaders):
-        mark, style = ("*", "bold green") if rank.margin else ("=", "green")
-    return Text(text + mark * (not look.raw), style)
+    if any(result is leader for leader in ranked.leaders):
+        mark, style = ("*", "bold green") if ranked.margin else ("=", "green")
+    return Text(text + mark * (not fmt.raw), style)
 
 
-def table(results: Sequence[Result], look: Look) -> Iterator[Text]:
+def table(results: Sequence[Result], fmt: TableFormat) -> Iterator[Text]:
     """The lines for results that share a workload."""
     crossed = len({result.array for result in results}) > 1
     curves: dict[str, list[Result]] = {}
     for result in results:
         curves.setdefault(result.key.contender if crossed else result.backend, []).append(result)
-    ranks = [standing(rivals) for rivals in zip(*curves.values(), strict=True)]
+    rankings = [ranking(rivals) for rivals in zip(*curves.values(), strict=True)]
     blocks = []
     for name, points in curves.items():
-        times = map(_time_cell, points, ranks, [look] * len(points))
-        columns = [[Text("time" if look.raw else "time ", "dim"), *times]]
-        for heading, show in _columns(points, look, len(curves) == 1):
+        times = map(_time_cell, points, rankings, [fmt] * len(points))
+        columns = [[Text("time" if fmt.raw else "time ", "dim"), *times]]
+        for heading, show in _columns(points, fmt, len(curves) == 1):
             cells = (Text("-" if point.skipped else show(point)) for point in points)
             columns.append([Text(heading, "dim"), *cells])
         blocks.append(_Block.of(name, columns))
     if len(curves) > 1:
         names = {id(point): name for name, points in curves.items() for point in points}
-        cells = (Text(_winner(rank, names)) for rank in ranks)
+        cells = (Text(_winner(ranked, names)) for ranked in rankings)
         blocks.append(_Block.of("", [[Text("fastest", "dim"), *cells]]))
-    sizes = _Block.of("", [[Text("size", "dim"), *(Text(look.size(p.bytes)) for p in points)]])
+    sizes = _Block.of("", [[Text("size", "dim"), *(Text(fmt.size(p.bytes)) for p in points)]])
     arrays = "" if crossed or not results[0].dtype else f", {results[0].array} arrays"
     yield Text(results[0].key.title + arrays, "bold underline")
-    yield from _side_by_side(sizes, blocks, look.width)
+    yield from _side_by_side(sizes, blocks, fmt.width)
     for name, points in curves.items():
-        yield from _matrices(name, points, look)
+        yield from _matrices(name, points, fmt)
 
 
-def _winner(rank: Standing, names: dict[int, str]) -> str:
-    if rank.margin:
-        return f"{names[id(rank.leaders[0])]} {_figure(rank.margin)}x"
-    return "tie" if rank.leaders else "-"
+def _winner(ranked: Ranking, names: dict[int, str]) -> str:
+    if ranked.margin:
+        return f"{names[id(ranked.leaders[0])]} {_figure(ranked.margin)}x"
+    return "tie" if ranked.leaders else "-"
 
 
 def _side_by_side(sizes: _Block, blocks: list[_Block], width: int | None) -> Iterator[Text]:
@@ -182,18 +182,18 @@ def _side_by_side(sizes: _Block, blocks: list[_Block], width: int | None) -> Ite
         yield Text()
 
 
-def _findings(matrix: Matrix, look: Look) -> Iterator[str]:
+def _findings(matrix: Matrix, fmt: TableFormat) -> Iterator[str]:
     for source, destination in matrix.slow_links:
-        taken = look.time(matrix.time_us[source][destination])
+        taken = fmt.time(matrix.time_us[source][destination])
         yield f"slow link {source} -> {destination}: {taken}"
     for rank in matrix.slow_ranks:
         yield f"slow rank {rank}: all its links one way are slow, so suspect its host"
     for rank in matrix.late_ranks:
-        behind = look.time(matrix.late_us[rank] if matrix.late_us else None)
+        behind = fmt.time(matrix.late_us[rank] if matrix.late_us else None)
         yield f"late rank {rank}: it arrives {behind} after the first, which is no link's fault"
 
 
-def _matrices(name: str, points: Sequence[Result], look: Look) -> Iterator[Text]:
+def _matrices(name: str, points: Sequence[Result], fmt: TableFormat) -> Iterator[Text]:
     """The grid at the largest size, and what was found at each."""
     measured = [(point.bytes, point.matrix) for point in points if point.matrix]
     if not measured:
@@ -201,16 +201,16 @@ def _matrices(name: str, points: Sequence[Result], look: Look) -> Iterator[Text]
     nbytes, matrix = measured[-1]
     ranks = range(len(matrix.time_us))
     if len(ranks) <= _LARGEST_GRID:
-        yield Text(f"{name} at {look.size(nbytes)}, from each row to each column", "bold")
+        yield Text(f"{name} at {fmt.size(nbytes)}, from each row to each column", "bold")
         columns = [[Text(), *(Text(str(rank), "dim") for rank in ranks)]]
         for end in ranks:
             styles = ("bold red" if (start, end) in matrix.slow_links else "" for start in ranks)
-            times = (look.time(row[end]) for row in matrix.time_us)
+            times = (fmt.time(row[end]) for row in matrix.time_us)
             columns.append([Text(str(end), "dim"), *map(Text, times, styles)])
         yield from _Block.of("", columns).lines[1:]
-    found = [(size, text) for size, each in measured for text in _findings(each, look)]
+    found = [(size, text) for size, each in measured for text in _findings(each, fmt)]
     for size, text in found:
-        yield Text(f"{name} at {look.size(size)}: {text}", "bold red")
+        yield Text(f"{name} at {fmt.size(size)}: {text}", "bold red")
     if any(len(point.samples_us or ()) < MIN_OBSERVATIONS for point in points if point.matrix):
         yield Text(f"{name}: too few samples to judge the links; it takes {MIN_OBSERVATIONS}")
     elif not found:

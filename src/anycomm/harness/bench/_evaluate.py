@@ -10,21 +10,21 @@ UNITS = {"GBps": ("GB/s", 1), "Gbps": ("Gb/s", 8)}
 """Each unit of bandwidth's label, and its multiple of GB/s."""
 
 
-class Standing(NamedTuple):
+class Ranking(NamedTuple):
     leaders: list[Result]
     """The fastest, and those that tie with it."""
     margin: float | None
     """How many times as fast as the runner-up the leader is; None in a tie."""
 
 
-def standing(rivals: Sequence[Result]) -> Standing:
+def ranking(rivals: Sequence[Result]) -> Ranking:
     """Rank one run's results at one size, leaving out those with wrong data."""
     timed = sorted((r for r in rivals if r.time_us and not r.wrong), key=lambda r: r.time_us or 0)
     if len(timed) < 2:
-        return Standing([], None)
+        return Ranking([], None)
     ratios = [rival.over(timed[0], same_run=True) for rival in timed[1:]]
     level = [r for r, ratio in zip(timed[1:], ratios, strict=True) if ratio.tie or ratio.value < 1]
-    return Standing([timed[0], *level], None if level else min(ratio.value for ratio in ratios))
+    return Ranking([timed[0], *level], None if level else min(ratio.value for ratio in ratios))
 
 
 def subject(result: Result) -> str:
