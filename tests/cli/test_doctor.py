@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 import sys
 
@@ -35,7 +36,8 @@ def test_differences_and_a_taken_port_are_marked(tmp_path):
         port = taken.getsockname()[1]
         job = {"WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         lines = [launched.python(RANK=rank, **job) for rank in range(2)]
-        lines.append(launched.python(RANK=2, PYTHONPATH=tmp_path, **job))
+        path = os.pathsep.join(filter(None, [str(tmp_path), os.getenv("PYTHONPATH")]))
+        lines.append(launched.python(RANK=2, PYTHONPATH=path, **job))
         with launched.commands([[*line, *DOCTOR, "--backend", "shm"] for line in lines]) as done:
             assert done.wait() == [0, 0, 0], done.output()
             output = done.output()

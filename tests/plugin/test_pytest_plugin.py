@@ -1,5 +1,6 @@
 """The pytest plugin, driven by a real pytest in a project of its own."""
 
+import os
 import sys
 import textwrap
 from pathlib import Path
@@ -91,7 +92,8 @@ def run_pytest(folder, files, *arguments):
     for name, text in files.items():
         (folder / name).write_text(textwrap.dedent(text))
     argv = [sys.executable, "-m", "pytest", "--junitxml=out.xml", "--strict-markers", *arguments]
-    env = {"PYTHONPATH": str(Path(__file__).parents[1] / "harness" / "conformance")}
+    backends = Path(__file__).parents[1] / "harness" / "conformance"
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(backends), os.getenv("PYTHONPATH")]))}
     done = ranks.command(argv, env=env, cwd=folder, deadline=400)
     outcomes = {}
     for case in ElementTree.parse(folder / "out.xml").iter("testcase"):

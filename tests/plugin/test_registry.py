@@ -1,6 +1,7 @@
 """The registry survives plugins. The broken ones here are real distributions, found on the path."""
 
 import json
+import os
 import sys
 import textwrap
 
@@ -49,7 +50,8 @@ def anycomm(tmp_path_factory):
         distribution(site, name, source)
     factory = "lambda: __import__('libvendor_missing')"
     distribution(site, "lazy", OFFER.format(f"BackendInfo('lazy', 1, {factory})"))
-    env = {"PYTHONPATH": str(site), "COLUMNS": "400"}
+    path = os.pathsep.join(filter(None, [str(site), os.getenv("PYTHONPATH")]))
+    env = {"PYTHONPATH": path, "COLUMNS": "400"}
     return lambda *words: ranks.command([sys.executable, "-m", "anycomm", *words], env=env)
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -32,7 +33,10 @@ def check():
             file = Path(folder, "results.json")
             launcher = ranks.mpirun(mpirun) if mpirun else []
             argv = [*launcher, sys.executable, "-m", "anycomm", "check", "--json", file, *arguments]
-            done = ranks.command(argv, env={"PYTHONPATH": str(path)}, deadline=deadline)
+            env = {
+                "PYTHONPATH": os.pathsep.join(filter(None, [str(path), os.getenv("PYTHONPATH")]))
+            }
+            done = ranks.command(argv, env=env, deadline=deadline)
             document = json.loads(file.read_text()) if file.exists() else {"results": []}
         return Run(done.returncode, done.stdout + done.stderr, document)
 
