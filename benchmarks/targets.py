@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from _targets import large, races
+from _targets import large, paired
 from _targets.jobs import Bench, JobError
 from _targets.rows import ROWS, Line
 
@@ -23,7 +23,7 @@ from anycomm.harness.bench._sizes import parse_size
 from anycomm.harness.bench._table import Look
 from anycomm.harness.statistics import median
 
-_PROGRAMS = {"races": races.races, "memory": large.memory, "linearity": large.linearity}
+_PROGRAMS = {"paired": paired.compare, "memory": large.memory, "linearity": large.linearity}
 _MPICH = Path(__file__).absolute().parent.parent / ".venv-mpich/bin/python"
 _COLUMNS = "  {:<36}{:>10}{:>10}  {:<23} {:<15} {:<9}{:<21} {}"
 
@@ -33,18 +33,20 @@ def _be_a_rank(job: dict[str, Any]) -> None:
     if job["cores"]:
         os.sched_setaffinity(0, job["cores"])
     elif job["bind"]:
-        races.bind(launch.rank, launch.size)
+        paired.bind(launch.rank, launch.size)
     found = list(_PROGRAMS[job["program"]](job))
     if launch.rank == 0:
         Path(job["folder"], "found.json").write_text(json.dumps(found))
 
 
-def _text(line: Line, every_form: bool) -> str:
-    race, time = line.race, Look().time
-    times = [time(median(race.ours)), time(median(race.theirs))] if race else ["", ""]
-    peer = ", ".join(filter(None, (race.peer, race.form))) if race else ""
-    if race and every_form and len(race.forms) > 1:
-        peer += f" ({', '.join(f'{name} {time(median(us))}' for name, us in race.forms.items())})"
+def _text(line: Line, every_variant: bool) -> str:
+    comparison, time = line.comparison, Look().time
+    times = (
+        [time(median(comparison.ours)), time(median(comparison.theirs))] if comparison else ["", ""]
+    )
+    peer = ", ".join(filter(None, (comparison.peer, comparison.variant))) if comparison else ""
+    if comparison and every_variant and len(comparison.variants) > 1:
+        peer += f" ({', '.join(f'{name} {time(median(us))}' for name, us in comparison.variants.items())})"
     interval = "[{:.2f}, {:.2f}]".format(*line.figure.interval) if line.figure.interval else ""
     goal = "{} {:g}".format(*line.goal) if line.goal else ""
     figure = f"{line.figure.value:6.2f}{line.unit}"
@@ -53,7 +55,10 @@ def _text(line: Line, every_form: bool) -> str:
 
 def _saved(row: str, line: Line) -> dict[str, Any]:
     fields = {"row": row, **line._asdict(), "figure": line.figure._asdict()}
-    return fields | {"race": line.race and line.race._asdict(), "verdict": line.verdict}
+    return fields | {
+        "comparison": line.comparison and line.comparison._asdict(),
+        "verdict": line.verdict,
+    }
 
 
 def _arguments() -> argparse.Namespace:
@@ -80,7 +85,7 @@ def _arguments() -> argparse.Namespace:
     add("--mpich-python", type=Path, default=_MPICH, help="one with anycomm[mpich] installed")
     add("--no-mpich", action="store_true", help="leave MPICH out; its rows are then partial")
     add("--no-bind", action="store_true", help="don't give each of two ranks a core of its own")
-    add("--forms", action="store_true", help="show the time of every form of the peer's call")
+    add("--variants", action="store_true", help="show the time of every variant of the peer's call")
     add("--json", type=Path, help="save every line, with its rounds")
     add("--as-rank", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -117,7 +122,7 @@ def main() -> int:
         try:
             for line in ROWS[name](bench):
                 lines.append((name, line))
-                print(_text(line, options.forms), flush=True)
+                print(_text(line, options.variants), flush=True)
         except JobError as error:
             failed.append(name)
             print(f"  NOT MEASURED: {error}", flush=True)

@@ -30,23 +30,25 @@ class JobError(Exception):
     pass
 
 
-class Race(NamedTuple):
+class Comparison(NamedTuple):
     """anycomm and a peer at one point: the microseconds of each round."""
 
     op: str
     nbytes: int
     peer: str
     ours: list[float]
-    forms: dict[str, list[float]]
+    variants: dict[str, list[float]]
 
     @property
-    def form(self) -> str:
+    def variant(self) -> str:
         """The peer's fastest."""
-        return min(self.forms, key=lambda name: paired_ratio(self.forms[name], self.ours).value)
+        return min(
+            self.variants, key=lambda name: paired_ratio(self.variants[name], self.ours).value
+        )
 
     @property
     def theirs(self) -> list[float]:
-        return self.forms[self.form]
+        return self.variants[self.variant]
 
     @property
     def speedup(self) -> Ratio:
@@ -62,8 +64,8 @@ class Race(NamedTuple):
         return Ratio(median(more), median_interval(more))
 
     @classmethod
-    def of(cls, found: dict[str, Any]) -> "Race":
-        return cls(*(found[key] for key in ("op", "bytes", "peer", "ours", "forms")))
+    def of(cls, found: dict[str, Any]) -> "Comparison":
+        return cls(*(found[key] for key in ("op", "bytes", "peer", "ours", "variants")))
 
 
 @dataclass(frozen=True)
@@ -116,20 +118,20 @@ class Bench:
             found: list[dict[str, Any]] = json.loads(Path(folder, "found.json").read_text())
         return found
 
-    def race(
+    def compare(
         self, backend: str, peer: str, points: list[tuple[str, int]], **more: Any
-    ) -> list[Race]:
+    ) -> list[Comparison]:
         slow = "gloo" in backend or more.get("ranks", 2) > 2  # and noisy
         batch = (4 if "gloo" in backend else 32) * min(1, 4 * self.effort)
         job = {"peer": peer, "array": "numpy", "batch": int(batch)}
         job |= {"seconds": (0.5 if slow else 0.03) * self.effort, "rounds": self.rounds}
-        return [Race.of(found) for found in self.run("races", backend, points, **job | more)]
+        return [Comparison.of(found) for found in self.run("paired", backend, points, **job | more)]
 
     @property
     def rounds(self) -> int:
         return max(6, round(15 * self.effort**0.5))
 
-    def start_up(self, ranks: int) -> tuple[Race, set[str]]:
+    def start_up(self, ranks: int) -> tuple[Comparison, set[str]]:
         """Fresh processes by turns, and the frameworks that anycomm's imported."""
         for package in ("anycomm", *(point.module for point in entry_points(group="anycomm"))):
             # As pip does when it installs; a checkout may have no bytecode.
@@ -148,4 +150,4 @@ class Bench:
                 taken.append(max(float(words[0]) for words in lines))
                 imported |= {name for words in lines for name in words[1:]}
         label = f"{ranks} rank{'s' * (ranks > 1)}"
-        return Race(label, 0, "import numpy", times[0][1:], {"": times[1][1:]}), imported
+        return Comparison(label, 0, "import numpy", times[0][1:], {"": times[1][1:]}), imported

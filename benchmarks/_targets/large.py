@@ -93,4 +93,4 @@ def linearity(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
                     "peer": "the smallest",
                     "ours": timing.rounds_us,
                 }
-                yield point | {"forms": {"scaled": scaled}}
+                yield point | {"variants": {"scaled": scaled}}

@@ -1,6 +1,6 @@
-"""Each library's own calls, in every form that someone who knows it well might choose.
+"""Each library's own calls, in every variant that someone who knows it well might choose.
 
-A form is a list of calls, made in turn. `x` and `out` are preallocated.
+A variant is a list of calls, made in turn. `x` and `out` are preallocated.
 """
 
 import os
@@ -12,7 +12,7 @@ import numpy as np
 
 from anycomm.harness.bench._timing import Call
 
-Forms = dict[str, list[Call]]
+Variants = dict[str, list[Call]]
 
 
 def there_and_back(rank: int, send: Sequence[Call], recv: Sequence[Call]) -> list[Call]:
@@ -24,7 +24,7 @@ class Peer:
     in_place = False
     """Its all_reduce has no separate output, so anycomm's is called without one too."""
 
-    def forms(self, op: str, x: Any, out: Any) -> Forms:
+    def variants(self, op: str, x: Any, out: Any) -> Variants:
         raise NotImplementedError
 
     def close(self) -> None:
@@ -37,7 +37,7 @@ class Memcpy(Peer):
     def __init__(self, comm: Any, folder: str) -> None:
         self._comm = comm
 
-    def forms(self, op: str, x: Any, out: Any) -> Forms:
+    def variants(self, op: str, x: Any, out: Any) -> Variants:
         return {"numpy.copyto": [Call(np.copyto, (out, self._comm.all_gather(x)))]}
 
 
@@ -55,7 +55,7 @@ class Mpi4py(Peer):
         vendor, version = MPI.get_vendor()
         self.name = f"{vendor} {'.'.join(map(str, version))}"
 
-    def forms(self, op: str, x: Any, out: Any) -> Forms:
+    def variants(self, op: str, x: Any, out: Any) -> Variants:
         comm, mpi = self._comm, self._mpi
         if op == "barrier":
             return {"plain": [Call(comm.Barrier)], "persistent": _run(comm.Barrier_init())}
@@ -97,10 +97,10 @@ class _Framework(Peer):
     in_place = True
     dist: Any
 
-    def gathers(self, x: Any, out: Any) -> Forms:
+    def gathers(self, x: Any, out: Any) -> Variants:
         raise NotImplementedError
 
-    def forms(self, op: str, x: Any, out: Any) -> Forms:
+    def variants(self, op: str, x: Any, out: Any) -> Variants:
         dist, rank = self.dist, self.dist.get_rank()
         if op == "all_gather":
             return self.gathers(x, out)
@@ -120,7 +120,7 @@ class Torch(_Framework):
         store = dist.FileStore(f"{folder}/store", comm.size)
         dist.init_process_group("gloo", store=store, rank=comm.rank, world_size=comm.size)
 
-    def gathers(self, x: Any, out: Any) -> Forms:
+    def gathers(self, x: Any, out: Any) -> Variants:
         dist = self.dist
         whole = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         return {
@@ -128,9 +128,9 @@ class Torch(_Framework):
             "into a list": [Call(dist.all_gather, (list(out), x))],
         }
 
-    def forms(self, op: str, x: Any, out: Any) -> Forms:
+    def variants(self, op: str, x: Any, out: Any) -> Variants:
         if op != "all_gather_object":
-            return super().forms(op, x, out)
+            return super().variants(op, x, out)
         slots = [None] * self.dist.get_world_size()
         return {op: [Call(self.dist.all_gather_object, (slots, x)), Call(slots.copy)]}
 
@@ -161,8 +161,8 @@ class Paddle(_Framework):
         self.dist = dist
         dist.init_parallel_env()
 
-    def gathers(self, x: Any, out: Any) -> Forms:
-        # The list form fills a new tensor and then splits it, so it only adds to this one.
+    def gathers(self, x: Any, out: Any) -> Variants:
+        # The list variant fills a new tensor and then splits it, so it only adds to this one.
         return {"into one tensor": [Call(self.dist.stream.all_gather, (out.reshape([-1]), x))]}
 
 

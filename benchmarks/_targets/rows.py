@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _targets.jobs import Bench, Race
+from _targets.jobs import Bench, Comparison
 from anycomm.harness.bench._sizes import size_text
 from anycomm.harness.statistics import Ratio, geometric_mean
 
@@ -25,7 +25,7 @@ class Line(NamedTuple):
     figure: Ratio
     unit: str
     goal: Goal | None = None
-    race: Race | None = None
+    comparison: Comparison | None = None
     partial: bool = False
     """Some of what the goal covers was left out."""
 
@@ -41,110 +41,110 @@ class Line(NamedTuple):
         return ("met" if met else "MISSED") + ", within noise" * close + ", partial" * self.partial
 
 
-def _label(race: Race, prefix: str = "") -> str:
-    return f"{prefix} {race.op} {size_text(race.nbytes) if race.nbytes else ''}".strip()
+def _label(pair: Comparison, prefix: str = "") -> str:
+    return f"{prefix} {pair.op} {size_text(pair.nbytes) if pair.nbytes else ''}".strip()
 
 
-def _faster(race: Race, goal: Goal | None, prefix: str = "") -> Line:
-    return Line(_label(race, prefix), race.speedup, "x as fast", goal, race)
+def _faster(pair: Comparison, goal: Goal | None, prefix: str = "") -> Line:
+    return Line(_label(pair, prefix), pair.speedup, "x as fast", goal, pair)
 
 
-def _time(race: Race, goal: Goal | None, prefix: str = "") -> Line:
-    return Line(_label(race, prefix), race.slowdown, "x the time", goal, race)
+def _time(pair: Comparison, goal: Goal | None, prefix: str = "") -> Line:
+    return Line(_label(pair, prefix), pair.slowdown, "x the time", goal, pair)
 
 
-def _mean(races: Sequence[Race], goal: Goal, partial: bool) -> Iterator[Line]:
+def _mean(pairs: Sequence[Comparison], goal: Goal, partial: bool) -> Iterator[Line]:
     """The geometric mean of the speed-ups, with an interval from resampling each one's rounds."""
-    if races:
+    if pairs:
         random = np.random.default_rng(0)
-        ratios = [np.array(race.theirs) / race.ours for race in races]
+        ratios = [np.array(pair.theirs) / pair.ours for pair in pairs]
         medians = [np.median(random.choice(r, (2000, len(r))), axis=1) for r in ratios]
         low, high = np.percentile(np.exp(np.log(medians).mean(axis=0)), [2.5, 97.5])
-        mean = Ratio(geometric_mean([race.speedup.value for race in races]), (low, high))
-        yield Line(f"geometric mean of {len(races)}", mean, "x as fast", goal, partial=partial)
+        mean = Ratio(geometric_mean([pair.speedup.value for pair in pairs]), (low, high))
+        yield Line(f"geometric mean of {len(pairs)}", mean, "x as fast", goal, partial=partial)
 
 
-_measured: dict[tuple[str, int], Race] = {}
+_measured: dict[tuple[str, int], Comparison] = {}
 
 
-def _shm_against_open_mpi(bench: Bench, points: list[tuple[str, int]]) -> list[Race]:
+def _shm_against_open_mpi(bench: Bench, points: list[tuple[str, int]]) -> list[Comparison]:
     """Two rows share these, so each point is measured once."""
-    for race in bench.race("shm", "mpi4py", [p for p in points if p not in _measured]):
-        _measured[race.op, race.nbytes] = race
+    for pair in bench.compare("shm", "mpi4py", [p for p in points if p not in _measured]):
+        _measured[pair.op, pair.nbytes] = pair
     return [_measured[point] for point in points if point in _measured]
 
 
-def _shm_against_both(bench: Bench, points: list[tuple[str, int]]) -> list[Race]:
+def _shm_against_both(bench: Bench, points: list[tuple[str, int]]) -> list[Comparison]:
     """One process can't hold both libraries, so each is paired with shm in a job of its own."""
     jobs = [_shm_against_open_mpi(bench, points)]
     if bench.mpich_python:
-        jobs.append(bench.race("shm", "mpi4py", points, python=bench.mpich_python))
-    return [min(races, key=lambda race: race.speedup.value) for races in zip(*jobs, strict=True)]
+        jobs.append(bench.compare("shm", "mpi4py", points, python=bench.mpich_python))
+    return [min(pairs, key=lambda pair: pair.speedup.value) for pairs in zip(*jobs, strict=True)]
 
 
 def shm(bench: Bench) -> Iterator[Line]:
     """shm against mpi4py on the faster of Open MPI and MPICH"""
-    races, alone = _shm_against_both(bench, GRID), not bench.mpich_python
-    yield from (_faster(race, (">=", 0.95))._replace(partial=alone) for race in races)
-    yield from _mean(races, (">=", 1.5), alone or len(races) < len(GRID))
+    pairs, alone = _shm_against_both(bench, GRID), not bench.mpich_python
+    yield from (_faster(pair, (">=", 0.95))._replace(partial=alone) for pair in pairs)
+    yield from _mean(pairs, (">=", 1.5), alone or len(pairs) < len(GRID))
 
 
 def shm_openmpi(bench: Bench) -> Iterator[Line]:
     """shm against mpi4py on Open MPI: all_gather and pingpong"""
     points = [point for point in GRID if point[0] != "all_reduce"]
-    races = _shm_against_open_mpi(bench, points)
-    yield from (_faster(race, None) for race in races)
-    yield from _mean(races, (">=", 1), len(races) < len(points))
+    pairs = _shm_against_open_mpi(bench, points)
+    yield from (_faster(pair, None) for pair in pairs)
+    yield from _mean(pairs, (">=", 1), len(pairs) < len(points))
 
 
 def memcpy(bench: Bench) -> Iterator[Line]:
     """shm against a local copy of the output, on both ranks at once"""
-    races = bench.race("shm", "memcpy", [("all_gather", MIB), ("all_gather", 16 * MIB)])
-    return (_time(race, ("<=", 1.4)) for race in races)
+    pairs = bench.compare("shm", "memcpy", [("all_gather", MIB), ("all_gather", 16 * MIB)])
+    return (_time(pair, ("<=", 1.4)) for pair in pairs)
 
 
 def crowded(bench: Bench) -> Iterator[Line]:
     """shm against Open MPI, with 8 ranks on 2 cores"""
-    races = bench.race("shm", "mpi4py", [("barrier", 0), ("all_reduce", KIB)], ranks=8)
-    return (_faster(race, (">=", 1)) for race in races)
+    pairs = bench.compare("shm", "mpi4py", [("barrier", 0), ("all_reduce", KIB)], ranks=8)
+    return (_faster(pair, (">=", 1)) for pair in pairs)
 
 
 def mpi(bench: Bench) -> Iterator[Line]:
     """mpi against mpi4py called directly, with NumPy arrays"""
-    for race in bench.race("mpi", "mpi4py", GRID):
-        if race.nbytes == 8:
-            yield Line(_label(race), race.excess(), " us more", ("<=", 1.5), race)
+    for pair in bench.compare("mpi", "mpi4py", GRID):
+        if pair.nbytes == 8:
+            yield Line(_label(pair), pair.excess(), " us more", ("<=", 1.5), pair)
         else:
-            yield _time(race, ("<=", 1.05) if race.nbytes >= MIB else None)
+            yield _time(pair, ("<=", 1.05) if pair.nbytes >= MIB else None)
 
 
 def mpi_torch(bench: Bench) -> Iterator[Line]:
     """mpi against mpi4py given the same torch tensors"""
-    races = bench.race("mpi", "mpi4py", [(op, 8) for op in OPS], array="torch")
-    return (_faster(race, (">=", 4)) for race in races)
+    pairs = bench.compare("mpi", "mpi4py", [(op, 8) for op in OPS], array="torch")
+    return (_faster(pair, (">=", 4)) for pair in pairs)
 
 
 def torch_gloo(bench: Bench) -> Iterator[Line]:
     """torch-gloo against torch.distributed"""
-    for race in bench.race("torch-gloo", "torch", GRID, array="torch"):
-        yield _time(race, ("<=", 1.1))
-        if (race.op, race.nbytes) == ("all_gather", 16 * MIB):
-            yield _faster(race, (">=", 2))
+    for pair in bench.compare("torch-gloo", "torch", GRID, array="torch"):
+        yield _time(pair, ("<=", 1.1))
+        if (pair.op, pair.nbytes) == ("all_gather", 16 * MIB):
+            yield _faster(pair, (">=", 2))
 
 
 def paddle_gloo(bench: Bench) -> Iterator[Line]:
     """paddle-gloo against paddle.distributed"""
-    races = bench.race("paddle-gloo", "paddle", GRID, array="paddle")
-    return (_time(race, ("<=", 1.1)) for race in races)
+    pairs = bench.compare("paddle-gloo", "paddle", GRID, array="paddle")
+    return (_time(pair, ("<=", 1.1)) for pair in pairs)
 
 
 def small_object(bench: Bench) -> Iterator[Line]:
     """all_gather_object of a small dict, against the library's own"""
-    for race in _shm_against_both(bench, SMALL_DICT):
-        yield _faster(race, (">", 1), "shm")._replace(partial=not bench.mpich_python)
-    yield from (_time(r, ("<=", 1.5), "mpi") for r in bench.race("mpi", "mpi4py", SMALL_DICT))
-    for race in bench.race("torch-gloo", "torch", SMALL_DICT):
-        yield _faster(race, (">=", 1.5), "torch-gloo")
+    for pair in _shm_against_both(bench, SMALL_DICT):
+        yield _faster(pair, (">", 1), "shm")._replace(partial=not bench.mpich_python)
+    yield from (_time(r, ("<=", 1.5), "mpi") for r in bench.compare("mpi", "mpi4py", SMALL_DICT))
+    for pair in bench.compare("torch-gloo", "torch", SMALL_DICT):
+        yield _faster(pair, (">=", 1.5), "torch-gloo")
 
 
 def large_object(bench: Bench) -> Iterator[Line]:
@@ -155,7 +155,7 @@ def large_object(bench: Bench) -> Iterator[Line]:
         ("torch-gloo", "torch", 4),
     ):
         yield from (
-            _faster(r, (">=", times), backend) for r in bench.race(backend, peer, LARGE_DICT)
+            _faster(r, (">=", times), backend) for r in bench.compare(backend, peer, LARGE_DICT)
         )
 
 
@@ -163,9 +163,9 @@ def start_up(bench: Bench) -> Iterator[Line]:
     """import anycomm and init("shm"), against import numpy"""
     frameworks = set()
     for ranks in (1, 2):
-        race, imported = bench.start_up(ranks)
+        pair, imported = bench.start_up(ranks)
         frameworks |= imported
-        yield Line(race.op, race.excess(1000), " ms more", ("<=", 100), race)
+        yield Line(pair.op, pair.excess(1000), " ms more", ("<=", 100), pair)
     yield Line(
         " ".join(["frameworks imported", *frameworks]), Ratio(len(frameworks), None), "", ("<=", 0)
     )
@@ -189,7 +189,7 @@ def linear(bench: Bench) -> Iterator[Line]:
     points = [(op, bench.largest // part) for op in OPS[:2] for part in (4, 1)]
     for backend in ("shm", "mpi"):
         for found in bench.run("linearity", backend, points, smallest=bench.largest // 16):
-            line = _time(Race.of(found), ("<=", 1.25), backend)
+            line = _time(Comparison.of(found), ("<=", 1.25), backend)
             yield line._replace(partial=bench.largest < 1024 * MIB)
 
 

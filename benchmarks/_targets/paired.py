@@ -88,7 +88,7 @@ class ObjectCase:
         )
 
 
-def _race(
+def _compare_at(
     comm: Any, control: Any, peer: Peer, op: str, nbytes: int, job: dict[str, Any]
 ) -> dict[str, Any]:
     case: ArrayCase | ObjectCase
@@ -96,22 +96,28 @@ def _race(
         case = ObjectCase(comm, nbytes)
     else:
         case = ArrayCase(comm, op, nbytes, job["array"], peer.in_place)
-    forms = {OURS: case.ours(), **peer.forms(op, case.x, case.out)}
+    variants = {OURS: case.ours(), **peer.variants(op, case.x, case.out)}
     # Calls follow each other in a batch, so that neither the clock nor the barrier's skew counts.
     batch = max(1, min(job["batch"], (256 << 10) // max(nbytes, 1)))
     units = batch * (2 if op == "pingpong" else 1)
-    probes = [Probe(fused(*calls * batch), control.barrier, units) for calls in forms.values()]
+    probes = [Probe(fused(*calls * batch), control.barrier, units) for calls in variants.values()]
     timings = interleave(control, probes, Effort(job["seconds"], job["rounds"]))
-    for name, calls in forms.items():
+    for name, calls in variants.items():
         if not case.is_right(calls):
             raise RuntimeError(f"{op} of {nbytes} bytes gave a wrong result, through {name}")
-    times = {name: timing.rounds_us for name, timing in zip(forms, timings, strict=True)}
-    return {"op": op, "bytes": nbytes, "peer": peer.name, "ours": times.pop(OURS), "forms": times}
+    times = {name: timing.rounds_us for name, timing in zip(variants, timings, strict=True)}
+    return {
+        "op": op,
+        "bytes": nbytes,
+        "peer": peer.name,
+        "ours": times.pop(OURS),
+        "variants": times,
+    }
 
 
-def races(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def compare(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
     with anycomm.init("shm") as control, anycomm.init(job["backend"]) as comm:
         peer = PEERS[job["peer"]](comm, job["folder"])
         for op, nbytes in job["points"]:
-            yield _race(comm, control, peer, op, nbytes, job)
+            yield _compare_at(comm, control, peer, op, nbytes, job)
         peer.close()
