@@ -1,7 +1,12 @@
 """Measures anycomm's speed and memory targets against the libraries called directly.
 
-    python benchmarks/targets.py                      # every row, in about three minutes
+    python benchmarks/targets.py                      # every row, in about ten minutes
     python benchmarks/targets.py --only shm --op pingpong --sizes 8,1K
+    python benchmarks/targets.py --only shm-all --op gather --form async+strided,plain --points
+    python benchmarks/targets.py --only previous --against ../older --against-rows shm,mpi
+
+shm-all and mpi-all measure a fixed subset of the whole set. Given --op, --form or --sizes, they
+measure every point that those allow. _targets/whole_set/points.py defines the forms.
 
 Exit status: 0 if every target was met, 1 if one was missed, 2 if a measurement failed.
 """
@@ -13,19 +18,24 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from _targets import large, paired
-from _targets.jobs import Bench, JobError
-from _targets.rows import ROWS, Line
+from _targets import in_flight, large, paired, report
+from _targets.jobs import Bench, JobError, MissingPeerError
+from _targets.rows import COMPARED, ROWS, WORKS
+from _targets.whole_set import measure
+from _targets.whole_set.points import AXES, OPTIONS
 
 from anycomm._launch.detect import detect
 from anycomm.harness.bench._environment import Place, describe
 from anycomm.harness.bench._sizes import parse_size
-from anycomm.harness.bench._table import Look
-from anycomm.harness.statistics import median
 
-_PROGRAMS = {"paired": paired.compare, "memory": large.memory, "linearity": large.linearity}
+_PROGRAMS = {
+    "paired": paired.compare,
+    "whole_set": measure.compare,
+    "in_flight": in_flight.compare,
+    "memory": large.memory,
+    "linearity": large.linearity,
+}
 _MPICH = Path(__file__).absolute().parent.parent / ".venv-mpich/bin/python"
-_COLUMNS = "  {:<36}{:>10}{:>10}  {:<23} {:<15} {:<9}{:<21} {}"
 
 
 def _be_a_rank(job: dict[str, Any]) -> None:
@@ -39,28 +49,6 @@ def _be_a_rank(job: dict[str, Any]) -> None:
         Path(job["folder"], "found.json").write_text(json.dumps(found))
 
 
-def _text(line: Line, every_variant: bool) -> str:
-    comparison, time = line.comparison, Look().time
-    times = (
-        [time(median(comparison.ours)), time(median(comparison.theirs))] if comparison else ["", ""]
-    )
-    peer = ", ".join(filter(None, (comparison.peer, comparison.variant))) if comparison else ""
-    if comparison and every_variant and len(comparison.variants) > 1:
-        peer += f" ({', '.join(f'{name} {time(median(us))}' for name, us in comparison.variants.items())})"
-    interval = "[{:.2f}, {:.2f}]".format(*line.figure.interval) if line.figure.interval else ""
-    goal = "{} {:g}".format(*line.goal) if line.goal else ""
-    figure = f"{line.figure.value:6.2f}{line.unit}"
-    return _COLUMNS.format(line.what, *times, figure, interval, goal, line.verdict, peer).rstrip()
-
-
-def _saved(row: str, line: Line) -> dict[str, Any]:
-    fields = {"row": row, **line._asdict(), "figure": line.figure._asdict()}
-    return fields | {
-        "comparison": line.comparison and line.comparison._asdict(),
-        "verdict": line.verdict,
-    }
-
-
 def _arguments() -> argparse.Namespace:
     def words(text: str) -> list[str]:
         return text.split(",")
@@ -69,7 +57,10 @@ def _arguments() -> argparse.Namespace:
         return parse_size(text, "a size")
 
     def sizes(text: str) -> list[int]:
-        return [size(word) for word in words(text)]
+        return [0 if word == "0" else size(word) for word in words(text)]
+
+    def counts(text: str) -> list[int]:
+        return [int(word) for word in words(text)]
 
     parser = argparse.ArgumentParser(
         description=__doc__,
@@ -77,23 +68,45 @@ def _arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--only", type=words, default=list(ROWS), metavar="ROWS", help="rows, with commas")
+    add("--only", type=words, metavar="ROWS", help="rows, with commas")
     add("--op", type=words, help="only these operations")
-    add("--sizes", type=sizes, help="only these of the rows' sizes")
+    add("--form", type=words, help=f"plain, or any of these joined by +: {', '.join(OPTIONS)}")
+    add("--sizes", type=sizes, help="only these sizes; 0 is the calls with no array")
+    add("--works", type=counts, default=WORKS, metavar="FEW,MANY", help="for in-flight (500,8000)")
+    add("--against", type=Path, metavar="CHECKOUT", help="a built checkout, for the row previous")
+    add("--against-rows", type=words, default=list(COMPARED), metavar="ROWS", help="only these")
     add("--effort", type=float, default=1.0, help="multiplies the time spent on each point")
     add("--largest", type=size, default=1 << 30, help="for the memory and linear rows (1G)")
     add("--mpich-python", type=Path, default=_MPICH, help="one with anycomm[mpich] installed")
     add("--no-mpich", action="store_true", help="leave MPICH out; its rows are then partial")
     add("--no-bind", action="store_true", help="don't give each of two ranks a core of its own")
     add("--variants", action="store_true", help="show the time of every variant of the peer's call")
+    add("--points", action="store_true", help="show every point of the whole set")
     add("--json", type=Path, help="save every line, with its rounds")
-    add("--as-rank", type=json.loads, help=argparse.SUPPRESS)
+    add("--as-rank", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.only) - set(ROWS):
-        parser.error(f"there is no row {unknown.pop()}; choose from {', '.join(ROWS)}")
+    options.only = options.only or [name for name in ROWS if name != "previous"]
+    if options.against and "previous" not in options.only:
+        options.only.append("previous")
+    asked_options = {name for form in options.form or () for name in form.split("+")}
+    for kind, asked, known in (
+        ("row", options.only, ROWS),
+        ("row to compare called", options.against_rows, COMPARED),
+        ("operation", options.op or (), dict.fromkeys([*AXES, *in_flight.OPS])),
+        ("form", asked_options, ("plain", *OPTIONS)),
+    ):
+        if unknown := set(asked) - set(known):
+            parser.error(f"there is no {kind} {unknown.pop()}; choose from {', '.join(known)}")
+    if "previous" in options.only and not options.against:
+        parser.error("the row previous needs --against CHECKOUT")
+    if options.against and not (options.against / "benchmarks/targets.py").exists():
+        parser.error(f"{options.against} is not a checkout: it has no benchmarks/targets.py")
+    if len(options.works) != 2 or not 0 < options.works[0] < options.works[1]:
+        parser.error("--works takes two counts, the smaller first, such as 500,8000")
     if not options.effort > 0:
         parser.error("--effort must be above 0")
-    wanted = {"shm", "small-object"} & set(options.only) and not options.as_rank
+    rows = {*options.only, *(options.against_rows if options.against else ())}
+    wanted = {"shm", "shm-all", "small-object"} & rows and not options.as_rank
     if wanted and not options.no_mpich and not options.mpich_python.exists():
         parser.error(
             f"there is no {options.mpich_python}; install anycomm[mpich] in a second virtual "
@@ -105,35 +118,46 @@ def _arguments() -> argparse.Namespace:
 def main() -> int:
     options = _arguments()
     if options.as_rank:
-        _be_a_rank(options.as_rank)
+        _be_a_rank(json.loads(options.as_rank.read_text()))
         return 0
-    mpich = None if options.no_mpich else options.mpich_python
     bench = Bench(
-        mpich, options.effort, not options.no_bind, options.op, options.sizes, options.largest
+        mpich_python=None if options.no_mpich else options.mpich_python,
+        effort=options.effort,
+        bind=not options.no_bind,
+        ops=options.op,
+        sizes=options.sizes,
+        largest=options.largest,
+        forms=options.form,
+        works=options.works,
+        against=options.against and options.against.absolute(),
+        against_rows=options.against_rows,
     )
     facts = describe([Place.here(0)], ("mpi", "torch-gloo", "paddle-gloo"), ())
     print(f"{facts['cores']} cores of {facts['cpu']}, {facts['system']}")
     print(", ".join(f"{name} {version}" for name, version in facts["versions"].items()), "\n")
-    headings = ("anycomm", "peer", "  paired median", "95% interval", "target", "", "fastest peer")
-    print(_COLUMNS.format("", *headings))
+    print(report.HEADINGS)
     lines, failed = [], []
     for name in options.only:
         print(f"\n{name}: {ROWS[name].__doc__}", flush=True)
         try:
             for line in ROWS[name](bench):
                 lines.append((name, line))
-                print(_text(line, options.variants), flush=True)
+                if options.points or not (line.detail and line.met):
+                    print(report.text(line, options.variants), flush=True)
         except JobError as error:
-            failed.append(name)
+            if not isinstance(error, MissingPeerError):
+                failed.append(name)
             print(f"  NOT MEASURED: {error}", flush=True)
+    if table := report.closing_table(lines, options.only):
+        print(f"\n{table}")
     judged = [(name, line) for name, line in lines if line.goal]
-    missed = [name for name, line in judged if not line.meets(line.figure.value)]
+    missed = [name for name, line in judged if not line.met]
     print(f"\n{len(judged) - len(missed)} of {len(judged)} met", end="")
     for label, names in (("missed in", missed), ("not measured:", failed)):
         print(f"; {label} {', '.join(dict.fromkeys(names))}" if names else "", end="")
     print()
     if options.json:
-        saved = {"environment": facts, "lines": [_saved(*line) for line in lines]}
+        saved = {"environment": facts, "lines": [report.saved(*line) for line in lines]}
         options.json.write_text(json.dumps(saved) + "\n")
     return 2 if failed or not lines else int(bool(missed))
 

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 from anycomm._launch import spawn
 from anycomm.harness.statistics import Ratio, median, median_interval, paired_ratio
 
-_SCRIPT = Path(__file__).parent.parent / "targets.py"
+SCRIPT = Path(__file__).absolute().parent.parent / "targets.py"
 _FRAMEWORKS = ("torch", "paddle", "cupy", "mpi4py")
 _START_UP = """
 import sys, time
@@ -30,6 +31,10 @@ class JobError(Exception):
     pass
 
 
+class MissingPeerError(JobError):
+    """An optional peer is not installed."""
+
+
 class Comparison(NamedTuple):
     """anycomm and a peer at one point: the microseconds of each round."""
 
@@ -38,6 +43,9 @@ class Comparison(NamedTuple):
     peer: str
     ours: list[float]
     variants: dict[str, list[float]]
+    """The peer's ways to make the call."""
+    form: Sequence[str] = ()
+    """How anycomm is called, for a point of the whole set."""
 
     @property
     def variant(self) -> str:
@@ -65,7 +73,8 @@ class Comparison(NamedTuple):
 
     @classmethod
     def of(cls, found: dict[str, Any]) -> "Comparison":
-        return cls(*(found[key] for key in ("op", "bytes", "peer", "ours", "variants")))
+        fields = (found[key] for key in ("op", "bytes", "peer", "ours", "variants"))
+        return cls(*fields, found.get("form", ()))
 
 
 @dataclass(frozen=True)
@@ -78,21 +87,26 @@ class Bench:
     ops: list[str] | None
     sizes: list[int] | None
     largest: int
+    forms: list[str] | None
+    works: list[int]
+    against: Path | None
+    against_rows: list[str]
 
     def run(
         self,
         program: str,
         backend: str,
-        points: list[tuple[str, int]],
+        points: Sequence[tuple[Any, ...]],
         *,
         python: Path | None = None,
         ranks: int = 2,
         **more: Any,
     ) -> list[dict[str, Any]]:
+        """Each point starts with an operation and a size."""
         points = [
-            (op, nbytes)
-            for op, nbytes in points
-            if op in (self.ops or [op]) and nbytes in (self.sizes or [nbytes])
+            point
+            for point in points
+            if point[0] in (self.ops or [point[0]]) and point[1] in (self.sizes or [point[1]])
         ]
         if not points:
             return []
@@ -101,12 +115,15 @@ class Bench:
         bind = self.bind and ranks == 2 and "gloo" not in backend
         cores = sorted(os.sched_getaffinity(0))[:2] if ranks > 2 else None
         env = {"OMPI_MCA_mpi_yield_when_idle": "1"} if cores else {}
+        env |= more.pop("env", {})
         with tempfile.TemporaryDirectory() as folder:
             job = {"program": program, "backend": backend, "points": points, "folder": folder}
             job |= {"bind": bind, "cores": cores, **more}
+            job_file = Path(folder, "job.json")
+            job_file.write_text(json.dumps(job))
             launcher = ["-m", "anycomm", "run", "-n", str(ranks), *["--backend", "mpi"] * mpi]
             done = subprocess.run(
-                [python or sys.executable, *launcher, _SCRIPT, "--as-rank", json.dumps(job)],
+                [python or sys.executable, *launcher, SCRIPT, "--as-rank", job_file],
                 env=os.environ | env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -119,13 +136,22 @@ class Bench:
         return found
 
     def compare(
-        self, backend: str, peer: str, points: list[tuple[str, int]], **more: Any
+        self,
+        backend: str,
+        peer: str,
+        points: Sequence[tuple[Any, ...]],
+        program: str = "paired",
+        **more: Any,
     ) -> list[Comparison]:
         slow = "gloo" in backend or more.get("ranks", 2) > 2  # and noisy
         batch = (4 if "gloo" in backend else 32) * min(1, 4 * self.effort)
-        job = {"peer": peer, "array": "numpy", "batch": int(batch)}
+        job = {"peer": peer, "array": "numpy", "dtype": "float32", "batch": int(batch)}
         job |= {"seconds": (0.5 if slow else 0.03) * self.effort, "rounds": self.rounds}
-        return [Comparison.of(found) for found in self.run("paired", backend, points, **job | more)]
+        return [Comparison.of(found) for found in self.run(program, backend, points, **job | more)]
+
+    @property
+    def filtered(self) -> bool:
+        return bool(self.ops or self.sizes)
 
     @property
     def rounds(self) -> int:

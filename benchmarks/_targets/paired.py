@@ -8,14 +8,23 @@ from typing import Any
 import numpy as np
 
 import anycomm
-from _targets.peers import PEERS, Peer, there_and_back
+from _targets.deepspeed_peer import DeepSpeed
+from _targets.peers import Memcpy, Mpi4py, Paddle, Peer, Torch, there_and_back
 from anycomm._device import CPU
+from anycomm._dtypes import numpy_dtype
 from anycomm.harness.bench._data import Arrays, spoilt, tiles
 from anycomm.harness.bench._rounds import Effort, interleave
 from anycomm.harness.bench._timing import Call, Probe, fused
 from anycomm.harness.operations import reduced
 
 OURS = "anycomm"
+PEERS = {
+    "memcpy": Memcpy,
+    "mpi4py": Mpi4py,
+    "torch": Torch,
+    "paddle": Paddle,
+    "deepspeed": DeepSpeed,
+}
 
 
 def bind(rank: int, size: int) -> None:
@@ -32,10 +41,13 @@ def bind(rank: int, size: int) -> None:
 class ArrayCase:
     """`nbytes` is each rank's input."""
 
-    def __init__(self, comm: Any, op: str, nbytes: int, framework: str, in_place: bool) -> None:
-        self._comm, self._op, self._count = comm, op, max(nbytes // 4, 1)
+    def __init__(
+        self, comm: Any, op: str, nbytes: int, framework: str, dtype: str, in_place: bool
+    ) -> None:
+        self._comm, self._op = comm, op
+        self._count = max(nbytes // numpy_dtype(dtype).itemsize, 1)
         self._arrays = Arrays(framework, CPU)
-        inputs = tiles("float32", "sum", comm.size, self._count)[:, 0]
+        inputs = tiles(dtype, "sum", comm.size, self._count)[:, 0]
         self._given = inputs[comm.rank]
         self._wanted = inputs[comm.rank - 1] if op == "pingpong" else inputs
         if op == "all_reduce":
@@ -95,7 +107,7 @@ def _compare_at(
     if op == "all_gather_object":
         case = ObjectCase(comm, nbytes)
     else:
-        case = ArrayCase(comm, op, nbytes, job["array"], peer.in_place)
+        case = ArrayCase(comm, op, nbytes, job["array"], job["dtype"], peer.in_place)
     variants = {OURS: case.ours(), **peer.variants(op, case.x, case.out)}
     # Calls follow each other in a batch, so that neither the clock nor the barrier's skew counts.
     batch = max(1, min(job["batch"], (256 << 10) // max(nbytes, 1)))

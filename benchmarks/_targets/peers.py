@@ -49,14 +49,14 @@ class Mpi4py(Peer):
         mpi4py.rc.thread_level = "single"
         from mpi4py import MPI
 
-        self._mpi, self._comm = MPI, MPI.COMM_WORLD.Dup()
-        if self._comm.size != comm.size:
+        self._mpi, self.world = MPI, MPI.COMM_WORLD.Dup()
+        if self.world.size != comm.size:
             raise RuntimeError("mpi4py's library is not the one that mpirun belongs to")
         vendor, version = MPI.get_vendor()
         self.name = f"{vendor} {'.'.join(map(str, version))}"
 
     def variants(self, op: str, x: Any, out: Any) -> Variants:
-        comm, mpi = self._comm, self._mpi
+        comm, mpi = self.world, self._mpi
         if op == "barrier":
             return {"plain": [Call(comm.Barrier)], "persistent": _run(comm.Barrier_init())}
         if op == "all_gather_object":
@@ -73,14 +73,14 @@ class Mpi4py(Peer):
         return found
 
     def _blocking(self, op: str, x: Any, out: Any) -> list[Call]:
-        comm, peer = self._comm, 1 - self._comm.rank
+        comm, peer = self.world, 1 - self.world.rank
         if op == "pingpong":
             send, recv = Call(comm.Send, (x, peer)), Call(comm.Recv, (out, peer))
             return there_and_back(comm.rank, [send], [recv])
         return [Call(comm.Allgather if op == "all_gather" else comm.Allreduce, (x, out))]
 
     def _held(self, op: str, x: Any, out: Any) -> list[Call]:
-        comm, peer = self._comm, 1 - self._comm.rank
+        comm, peer = self.world, 1 - self.world.rank
         if op == "pingpong":
             send, recv = comm.Send_init(x, peer), comm.Recv_init(out, peer)
             return there_and_back(comm.rank, _run(send), _run(recv))
@@ -164,6 +164,3 @@ class Paddle(_Framework):
     def gathers(self, x: Any, out: Any) -> Variants:
         # The list variant fills a new tensor and then splits it, so it only adds to this one.
         return {"into one tensor": [Call(self.dist.stream.all_gather, (out.reshape([-1]), x))]}
-
-
-PEERS = {"memcpy": Memcpy, "mpi4py": Mpi4py, "torch": Torch, "paddle": Paddle}

@@ -1,44 +1,28 @@
 """The targets. Each row is a function that measures, and gives lines with their goals."""
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from importlib.util import find_spec
+from pathlib import Path
 
-import numpy as np
-
-from _targets.jobs import Bench, Comparison
+from _targets import deepspeed_peer
+from _targets import in_flight as bursts
+from _targets import previous as checkouts
+from _targets.jobs import Bench, Comparison, MissingPeerError
+from _targets.lines import Goal, Line, mean_line, worst_line
+from _targets.whole_set.points import cross_product, standard
+from _targets.whole_set.summary import summary
 from anycomm.harness.bench._sizes import size_text
-from anycomm.harness.statistics import Ratio, geometric_mean
+from anycomm.harness.statistics import Ratio
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = (8, KIB, 64 * KIB, MIB, 16 * MIB)
 OPS = ("all_gather", "all_reduce", "pingpong")
 GRID = [(op, nbytes) for op in OPS for nbytes in SIZES]
 SMALL_DICT, LARGE_DICT = [("all_gather_object", 0)], [("all_gather_object", 16 * MIB)]
-_TESTS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
+DEEPSPEED_SIZES = (64, 1000, 12 * KIB, 64 * KIB, 100 * KIB, 700 * KIB, MIB, 5 * MIB, 16 * MIB)
+WORKS = [500, 8000]
 
-Goal = tuple[str, float]
-
-
-class Line(NamedTuple):
-    what: str
-    figure: Ratio
-    unit: str
-    goal: Goal | None = None
-    comparison: Comparison | None = None
-    partial: bool = False
-    """Some of what the goal covers was left out."""
-
-    def meets(self, value: float) -> bool:
-        return self.goal is None or bool(_TESTS[self.goal[0]](value, self.goal[1]))
-
-    @property
-    def verdict(self) -> str:
-        if self.goal is None:
-            return ""
-        met = self.meets(self.figure.value)
-        close = any(self.meets(end) != met for end in self.figure.interval or ())
-        return ("met" if met else "MISSED") + ", within noise" * close + ", partial" * self.partial
+Row = Callable[[Bench], Iterator[Line]]
 
 
 def _label(pair: Comparison, prefix: str = "") -> str:
@@ -54,14 +38,13 @@ def _time(pair: Comparison, goal: Goal | None, prefix: str = "") -> Line:
 
 
 def _mean(pairs: Sequence[Comparison], goal: Goal, partial: bool) -> Iterator[Line]:
-    """The geometric mean of the speed-ups, with an interval from resampling each one's rounds."""
     if pairs:
-        random = np.random.default_rng(0)
-        ratios = [np.array(pair.theirs) / pair.ours for pair in pairs]
-        medians = [np.median(random.choice(r, (2000, len(r))), axis=1) for r in ratios]
-        low, high = np.percentile(np.exp(np.log(medians).mean(axis=0)), [2.5, 97.5])
-        mean = Ratio(geometric_mean([pair.speedup.value for pair in pairs]), (low, high))
-        yield Line(f"geometric mean of {len(pairs)}", mean, "x as fast", goal, partial=partial)
+        yield mean_line(pairs, goal)._replace(partial=partial)
+
+
+def _against_the_faster(jobs: Sequence[list[Comparison]]) -> list[Comparison]:
+    """One process can't hold two MPI libraries, so each is paired with shm in a job of its own."""
+    return [min(pairs, key=lambda pair: pair.speedup.value) for pairs in zip(*jobs, strict=True)]
 
 
 _measured: dict[tuple[str, int], Comparison] = {}
@@ -75,11 +58,75 @@ def _shm_against_open_mpi(bench: Bench, points: list[tuple[str, int]]) -> list[C
 
 
 def _shm_against_both(bench: Bench, points: list[tuple[str, int]]) -> list[Comparison]:
-    """One process can't hold both libraries, so each is paired with shm in a job of its own."""
     jobs = [_shm_against_open_mpi(bench, points)]
     if bench.mpich_python:
         jobs.append(bench.compare("shm", "mpi4py", points, python=bench.mpich_python))
-    return [min(pairs, key=lambda pair: pair.speedup.value) for pairs in zip(*jobs, strict=True)]
+    return _against_the_faster(jobs)
+
+
+def _whole_set(bench: Bench, backend: str, python: Path | None = None) -> list[Comparison]:
+    asked = bench.filtered or bench.forms
+    points = cross_product(bench.ops, bench.forms, bench.sizes) if asked else standard()
+    effort = {"seconds": 0.015 * bench.effort, "rounds": max(6, round(9 * bench.effort**0.5))}
+    return bench.compare(backend, "mpi4py", points, "whole_set", python=python, **effort)
+
+
+def shm_all(bench: Bench) -> Iterator[Line]:
+    """shm against mpi4py on the faster of Open MPI and MPICH: the whole set"""
+    jobs = [_whole_set(bench, "shm")]
+    if bench.mpich_python:
+        jobs.append(_whole_set(bench, "shm", bench.mpich_python))
+    partial = bool(bench.filtered or bench.forms or not bench.mpich_python)
+    return summary(_against_the_faster(jobs), 1.5, 0.9, partial)
+
+
+def mpi_all(bench: Bench) -> Iterator[Line]:
+    """mpi against mpi4py called directly: the whole set"""
+    return summary(_whole_set(bench, "mpi"), 0.8, 0.5, bool(bench.filtered or bench.forms))
+
+
+def _with_worst(lines: Iterator[Line], partial: bool) -> Iterator[Line]:
+    seen = []
+    for line in lines:
+        seen.append(line)
+        yield line
+    if seen:
+        yield worst_line(seen)._replace(partial=partial)
+
+
+def deepspeed(bench: Bench) -> Iterator[Line]:
+    """shm against DeepSpeed's shared-memory all_reduce, on torch tensors with one thread"""
+    if find_spec("deepspeed") is None:
+        raise MissingPeerError(deepspeed_peer.INSTALL)
+    points = [("all_reduce", nbytes) for nbytes in bench.sizes or DEEPSPEED_SIZES if nbytes]
+    job = {"array": "torch", "env": {"OMP_NUM_THREADS": "1"}}
+    lines = (
+        _faster(pair, (">=", 1), dtype)
+        for dtype in ("float32", "bfloat16", "float16")
+        for pair in bench.compare("shm", "deepspeed", points, dtype=dtype, **job)
+    )
+    return _with_worst(lines, bool(bench.sizes))
+
+
+def in_flight(bench: Bench) -> Iterator[Line]:
+    """time for each work with 8,000 in flight, against that with 500"""
+    points = [(op, bursts.NBYTES) for op in bursts.OPS]
+    lines = (
+        _time(Comparison.of(found), ("<=", 2), f"{backend} {bench.works[1]} x")
+        for backend in ("shm", "mpi")
+        for found in bench.run("in_flight", backend, points, works=bench.works, rounds=bench.rounds)
+    )
+    return _with_worst(lines, bool(bench.ops) or bench.works != WORKS)
+
+
+def previous(bench: Bench) -> Iterator[Line]:
+    """each timed row's ratios to its peers, against those of the checkout given to --against"""
+    assert bench.against
+    lines = (
+        line for row in bench.against_rows for line in checkouts.compare(bench, row, bench.against)
+    )
+    partial = bench.filtered or not bench.mpich_python or set(bench.against_rows) != set(COMPARED)
+    return _with_worst(lines, partial)
 
 
 def shm(bench: Bench) -> Iterator[Line]:
@@ -193,8 +240,11 @@ def linear(bench: Bench) -> Iterator[Line]:
             yield line._replace(partial=bench.largest < 1024 * MIB)
 
 
-_ALL = (shm, shm_openmpi, memcpy, crowded, mpi, mpi_torch, torch_gloo, paddle_gloo)
-ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {
-    row.__name__.replace("_", "-"): row
-    for row in (*_ALL, small_object, large_object, start_up, memory, linear)
-}
+def _named(*rows: Row) -> dict[str, Row]:
+    return {row.__name__.replace("_", "-"): row for row in rows}
+
+
+COMPARED = _named(shm, shm_openmpi, memcpy, crowded, mpi, mpi_torch, torch_gloo, paddle_gloo)
+COMPARED |= _named(small_object, large_object, start_up, linear)
+"""The rows that `previous` runs in both checkouts."""
+ROWS = _named(shm_all, mpi_all, deepspeed, in_flight) | COMPARED | _named(memory, previous)
