@@ -5,7 +5,7 @@ from typing import Any
 
 import anycomm
 from _targets.peers import Mpi4py
-from _targets.whole_set.points import KIB, Point, form_text
+from _targets.whole_set.points import KIB, MIB, Point, form_text
 from _targets.whole_set.source import Scope
 from _targets.whole_set.steps import OURS, Step
 from anycomm.harness.bench._rounds import Effort, interleave
@@ -41,7 +41,8 @@ def time_point(
         probes = {
             side: Probe(step.repeated(side, batch), control.barrier, batch) for side in step.sides
         }
-        probes = _contenders(control, probes)
+        if point.nbytes >= MIB:  # below this, timing every variant costs little
+            probes = _contenders(control, probes)
         timings = interleave(control, list(probes.values()), effort)
         for side in probes:
             if not all(control.all_gather_object(step.is_right(side))):
