@@ -4,8 +4,8 @@ WORKERS ?= 3
 # More words for pytest, the benchmarks or scripts/test-gpu: make test ARGS="tests/launch -x"
 ARGS ?=
 
-NATIVE := $(wildcard src/anycomm/_native/*.pyx src/anycomm/_native/*.px[di] src/anycomm/_native/*.h \
-	include/*.h plugins/*/*/*.pyx plugins/shm/*/*.pxd plugins/shm/*/*.h plugins/shm/*/[!_]*.c)
+COMPILED := $(wildcard include/* $(foreach end,pyx pxd h,src/*/*/*.$(end) plugins/*/*/*.$(end)) \
+	plugins/shm/*/[!_]*.c)
 BUILD_TOOLS := "setuptools>=77" "Cython>=3.0.11"
 DEV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 DEMO := PATH="$(CURDIR)/.venv-demo/bin:$$PATH"
@@ -45,7 +45,7 @@ bench: setup ## measure the speed targets against the libraries called directly
 
 clean: ## remove the environments and all that was built
 	rm -rf .venv .venv-demo .venv-mpich build dist *.egg-info
-	rm -f src/anycomm/_native/*.c src/anycomm/_native/*.so plugins/*/*/_*.c plugins/*/*/*.so
+	rm -f src/*/*/*.c src/*/*/*.so plugins/*/*/_*.c plugins/*/*/*.so
 
 # Open MPI and MPICH can't share an environment. Each one imports the checkout.
 .venv/installed: requirements-dev.txt
@@ -60,6 +60,6 @@ clean: ## remove the environments and all that was built
 	touch $@
 
 # Only what has changed is compiled, so a second environment finds the work done.
-.venv/compiled .venv-demo/compiled: %/compiled: %/installed setup.py $(NATIVE)
+.venv/compiled .venv-demo/compiled: %/compiled: %/installed setup.py $(COMPILED)
 	$*/bin/python setup.py --quiet build_ext --inplace
 	touch $@

@@ -15,8 +15,8 @@ import numpy as np
 
 import anycomm
 from anycomm.harness import bench
+from anycomm.harness.bench._evaluate import ranking
 from anycomm.harness.bench._sizes import size_text
-from anycomm.harness.bench._verdicts import standing
 from anycomm.harness.statistics import median, paired_ratio
 
 SIZES = (8, 1 << 10, 64 << 10, 1 << 20, 16 << 20)
@@ -59,7 +59,7 @@ def agrees_with_mpi4py(comm: Any, say: Any) -> bool:
 def ties_with_itself(backend: str, say: Any) -> bool:
     results = bench([backend, backend], op="all_gather,all_reduce,pingpong", sizes=SIZES).results
     points = list(zip(results[::2], results[1::2], strict=True))
-    decided = [(rivals[0], margin) for rivals in points if (margin := standing(rivals).margin)]
+    decided = [(rivals[0], margin) for rivals in points if (margin := ranking(rivals).margin)]
     say(f"\n{backend} against itself: {len(points) - len(decided)} ties in {len(points)} points")
     for result, margin in decided:
         say(f"  {result.op} {size_text(result.bytes)}: {margin:.3f}x apart")

@@ -25,7 +25,7 @@ from _targets.whole_set import measure
 from _targets.whole_set.points import AXES, OPTIONS
 
 from anycomm._launch.detect import detect
-from anycomm.harness.bench._environment import Place, describe
+from anycomm.harness.bench._environment import Placement, describe
 from anycomm.harness.bench._sizes import parse_size
 
 _PROGRAMS = {
@@ -132,7 +132,7 @@ def main() -> int:
         against=options.against and options.against.absolute(),
         against_rows=options.against_rows,
     )
-    facts = describe([Place.here(0)], ("mpi", "torch-gloo", "paddle-gloo"), ())
+    facts = describe([Placement.here(0)], ("mpi", "torch-gloo", "paddle-gloo"), ())
     print(f"{facts['cores']} cores of {facts['cpu']}, {facts['system']}")
     print(", ".join(f"{name} {version}" for name, version in facts["versions"].items()), "\n")
     print(report.HEADINGS)

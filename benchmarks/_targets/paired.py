@@ -12,7 +12,7 @@ from _targets.deepspeed_peer import DeepSpeed
 from _targets.peers import Memcpy, Mpi4py, Paddle, Peer, Torch, there_and_back
 from anycomm._device import CPU
 from anycomm._dtypes import numpy_dtype
-from anycomm.harness.bench._data import Arrays, spoilt, tiles
+from anycomm.harness.bench._data import Arrays, poisoned, tiles
 from anycomm.harness.bench._rounds import Effort, interleave
 from anycomm.harness.bench._timing import Call, Probe, fused
 from anycomm.harness.operations import reduced
@@ -67,7 +67,7 @@ class ArrayCase:
         return [Call(getattr(comm, self._op), (self.x,), keywords)]
 
     def is_right(self, calls: Sequence[Call]) -> bool:
-        self._arrays.fill(self.out, spoilt(self._wanted))
+        self._arrays.fill(self.out, poisoned(self._wanted))
         self._arrays.fill(self.x, self._given)
         fused(*calls)()
         return self._op == "barrier" or not self._arrays.wrong(self.out, self._wanted, self._count)

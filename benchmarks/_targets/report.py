@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from _targets.lines import Line
-from anycomm.harness.bench._table import Look
+from anycomm.harness.bench._table import TableFormat
 from anycomm.harness.statistics import median
 
 _COLUMNS = "  {:<48}{:>10}{:>10}  {:<23} {:<15} {:<9}{:<21} {}"
@@ -27,7 +27,7 @@ def _cells(line: Line) -> tuple[str, str, str]:
 
 
 def text(line: Line, every_variant: bool) -> str:
-    pair, time = line.comparison, Look().time
+    pair, time = line.comparison, TableFormat().time
     times = [time(median(pair.ours)), time(median(pair.theirs))] if pair else ["", ""]
     peer = ", ".join(filter(None, (pair.peer, pair.variant))) if pair else ""
     if pair and every_variant and len(pair.variants) > 1:

@@ -69,12 +69,10 @@ def is_interruption(error: BaseException) -> bool:
 
 
 def _is_signal_handler(frame: FrameType) -> bool:
-    """A handler is given the frame that it interrupts. One that deletes that is known by its code."""
+    """A handler is given the frame that it interrupts. If it deletes that, its code tells."""
     for value in frame.f_locals.values():
-        if (
-            frame.f_back
-            and (value[-1] if type(value) is tuple and value else value) is frame.f_back
-        ):
+        last = value[-1] if type(value) is tuple and value else value  # as in `def handler(*_)`
+        if last is not None and last is frame.f_back:
             return True
     for handler in map(signal.getsignal, signal.valid_signals()):
         function = handler.func if isinstance(handler, functools.partial) else handler

@@ -5,19 +5,20 @@ from collections import defaultdict, deque
 
 import numpy as np
 import pytest
-from anycomm._lib import algorithms, collectives, reductions
-from anycomm._lib.link import Link
-from anycomm._lib.spaces import Space
-from anycomm._native import buffer as native
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from anycomm._algorithms import moving, reducing, routing
+from anycomm._core.buffer import copy
+from anycomm._core.drivers import Context, Driver
+from anycomm._core.staging import Memory
+from anycomm._core.view import view_of
 from anycomm._device import CPU
 from anycomm._dtypes import numpy_dtype
 from anycomm.harness.operations import OPERATIONS, Where
 from anycomm.plugin import Backend
 
-COLLECTIVES = [name for name in OPERATIONS if name in collectives._GENERIC]
+COLLECTIVES = [name for name in OPERATIONS if name in routing.GENERIC]
 
 
 class Round:
@@ -31,7 +32,7 @@ class Round:
         return not self.left
 
 
-class Scratch(Space):
+class Scratch(Memory):
     nbytes = 0
 
     def allocate(self, nbytes):
@@ -45,11 +46,12 @@ class Simulated(Backend):
     def __init__(self, rank, size, wires):
         super().__init__(rank, size, CPU, None)
         self.wires = wires
-        self.depth = self.sent = self.received = 0
+        self.depth = self.sent = self.received = self.posts = 0
         self.scratch = Scratch()
 
     def post(self, sends, recvs, stream):
         batch = Round(self, len(sends) + len(recvs))
+        self.posts += 1
         self.sent += sum(data.nbytes for data, _ in sends)
         self.received += sum(data.nbytes for data, _ in recvs)
         for end, transfers in enumerate((sends, recvs)):
@@ -59,30 +61,24 @@ class Simulated(Backend):
                 wire[end].append((data, batch))
                 if all(wire):
                     (source, sender), (target, receiver) = (queue.popleft() for queue in wire)
-                    native.copy(target, source)
+                    copy(target, source)
                     receiver.depth = max(receiver.depth, sender.start)
                     sender.left -= 1
                     receiver.left -= 1
         return batch
 
 
-def simulate(size, op, buffers, dtype="uint8", reduction=None, root=-1):
+def simulate(size, op, buffers, reduction=None, root=-1):
     wires = defaultdict(lambda: (deque(), deque()))
     world = [Simulated(rank, size, wires) for rank in range(size)]
-    way = collectives.route(world[0], op, dtype, reduction, 1)
-    running = {
-        collectives.perform(
-            algorithms.Context(Link(rank), rank.scratch, False), way, own, root
-        ): None
+    running = [
+        Context.of(Driver(rank, routing), rank.scratch).collective(op, *own, reduction, root)
         for rank, own in zip(world, buffers, strict=True)
-    }
-    while running:
-        ready = [steps for steps, handle in running.items() if handle is None or handle.done()]
-        assert ready, "deadlock"
-        for steps in ready:
-            running[steps] = next(steps, None)
-            if running[steps] is None:
-                del running[steps]
+    ]
+    while any(running):
+        before = sum(rank.posts for rank in world), running
+        running = [steps for steps in running if steps and not steps.done()]
+        assert (sum(rank.posts for rank in world), running) != before, "deadlock"
     assert not any(queue for wire in wires.values() for queue in wire)
     return world
 
@@ -98,11 +94,11 @@ def run(name, size, count, dtype="int32", reduction="sum", root=0, scale=1):
     outs = [np.zeros(op.output_shape((count,), size), base.dtype) for _ in range(size)]
     buffers = []
     for rank, (x, out) in enumerate(zip(given_inputs, outs, strict=True)):
-        x = None if op.root_input and rank != root else native.view(x).buffer
-        out = None if op.root_output and rank != root else native.view(out).buffer
-        buffers.append([x or out] if op.in_place else [x, out])
+        x = None if op.root_input and rank != root else view_of(x).buffer.view(dtype)
+        out = None if op.root_output and rank != root else view_of(out).buffer.view(dtype)
+        buffers.append([x, None if op.in_place and x else out])
     world = simulate(
-        size, name, buffers, dtype, reduction if op.reduces else None, root if op.rooted else -1
+        size, name, buffers, reduction if op.reduces else None, root if op.rooted else -1
     )
     for rank in sorted({0, 1 % size, size // 2, size - 1, root} if size > 20 else range(size)):
         expected = op.expected(inputs, Where(rank, size, reduction, root))
@@ -121,7 +117,7 @@ def test_small_messages_take_logarithmic_rounds(name, size):
 
 @pytest.mark.parametrize("size", [64, 257])
 def test_a_barrier_takes_logarithmic_rounds(size):
-    world = simulate(size, "barrier", [[]] * size)
+    world = simulate(size, "barrier", [[None, None]] * size)
     assert {rank.depth for rank in world} == {math.ceil(math.log2(size))}
 
 
@@ -145,10 +141,10 @@ def test_scratch_memory_is_bounded(name):
 @given(st.sampled_from(COLLECTIVES), st.integers(1, 19), st.integers(1, 600), st.data())
 def test_any_size_count_and_root(name, size, count, data):
     with pytest.MonkeyPatch.context() as patch:  # so that small counts cross every threshold
-        for module in (algorithms, reductions):
+        for module in (moving, reducing):
             patch.setattr(module, "SMALL_BYTES", 64)
             patch.setattr(module, "SEGMENT_BYTES", 512)
-        patch.setattr(algorithms, "SMALL_ROW_BYTES", 32)
+        patch.setattr(moving, "SMALL_ROW_BYTES", 32)
         reduction = data.draw(st.sampled_from(["sum", "prod", "min", "max"]))
         run(name, size, count, reduction=reduction, root=data.draw(st.integers(0, size - 1)))
 

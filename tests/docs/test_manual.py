@@ -108,7 +108,7 @@ def public(owner, test):
 
 @pytest.mark.parametrize("name", ["Communicator", "Work"])
 def test_the_reference_has_every_methods_signature(name):
-    methods = public(getattr(anycomm, name), inspect.isfunction)
+    methods = public(getattr(anycomm, name), inspect.isroutine)
     listed = first_column(section("docs/api.md", name), "method")
     assert sorted(listed) == sorted(written(*method) for method in methods.items())
 

@@ -6,8 +6,7 @@ import pytest
 
 import anycomm
 import standin
-from anycomm._lib.messages import Finished
-from anycomm._lib.staging import Staging
+from anycomm._arrays.device_staging import DeviceStaging
 from gpu import test_streams
 from gpu.cases import Cases, connected, device, faulted, swap
 
@@ -46,10 +45,7 @@ def a_removed_stream_wait(_):
 
 @case
 def a_buffer_freed_early(_):
-    def forget(self, calls, result, timeout):
-        return Finished(result)
-
-    with sabotaged(Staging, _hold=forget) as comm, standin.slow_device():
+    with sabotaged(DeviceStaging, completion=lambda self: None) as comm, standin.slow_device():
         with pytest.raises(RuntimeError, match="IllegalAddress"):
             test_streams.buffers_outlive_a_dropped_work(comm)
         faulted("freed while")

@@ -187,7 +187,7 @@ def test_it_is_inert_in_a_project_that_does_not_use_it(tmp_path):
 
         def test_it(comm):
             assert comm == "the project's own"
-            heavy = {"anycomm._lib", "anycomm.harness", "torch", "paddle", "rich"}
+            heavy = {"anycomm._runtime", "anycomm.harness", "torch", "paddle", "rich"}
             assert not heavy & set(sys.modules)
     """
     done, outcomes = run_pytest(tmp_path, {"test_it.py": tests})

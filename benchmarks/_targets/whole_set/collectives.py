@@ -8,7 +8,7 @@ import numpy as np
 from _targets.whole_set.case import NUMPY, RANKS, Case, holds
 from _targets.whole_set.mpi_calls import MpiCalls
 from _targets.whole_set.source import Fragment
-from anycomm.harness.bench._data import spoilt
+from anycomm.harness.bench._data import poisoned
 
 
 class Rule(NamedTuple):
@@ -96,7 +96,7 @@ class Collective(Case):
 
     def reset(self) -> None:
         if self.out is not None:
-            NUMPY.fill(self.out, spoilt(self.wanted))
+            NUMPY.fill(self.out, poisoned(self.wanted))
         if self.x is not None:
             NUMPY.fill(self.x, self.given)
 
@@ -122,7 +122,7 @@ class Broadcast(Case):
         return calls.fragment(self.scope.constant(self.x))
 
     def reset(self) -> None:
-        NUMPY.fill(self.x, self.wanted if self.rank == self.root else spoilt(self.wanted))
+        NUMPY.fill(self.x, self.wanted if self.rank == self.root else poisoned(self.wanted))
 
     def is_right(self, result: Any) -> bool:
         return result is self.x and holds(result, self.wanted, self.count())

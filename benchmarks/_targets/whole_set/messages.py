@@ -5,7 +5,7 @@ from typing import Any
 from _targets.whole_set.case import NUMPY, Case, holds
 from _targets.whole_set.mpi_calls import MpiCalls
 from _targets.whole_set.source import Fragment
-from anycomm.harness.bench._data import spoilt
+from anycomm.harness.bench._data import poisoned
 
 
 class SendRecv(Case):
@@ -33,7 +33,7 @@ class SendRecv(Case):
         return calls.fragment(self.scope.constant(self.x))
 
     def reset(self) -> None:
-        NUMPY.fill(self.x, self.wanted if self.sends else spoilt(self.wanted))
+        NUMPY.fill(self.x, self.wanted if self.sends else poisoned(self.wanted))
 
     def is_right(self, result: Any) -> bool:
         return self.sends or (result is self.x and holds(result, self.wanted, self.count()))
@@ -70,7 +70,7 @@ class IsendIrecv(Case):
 
     def reset(self) -> None:
         for out, tile in zip(self.outs, self.wanted, strict=True):
-            NUMPY.fill(out, spoilt(tile))
+            NUMPY.fill(out, poisoned(tile))
 
     def is_right(self, result: Any) -> bool:
         return len(result) == self.messages and all(

@@ -20,7 +20,7 @@ from anycomm._runtime.monitor import Job
 ECHO_SECONDS = 1.0
 
 abandoned: list[object] = []
-"""Failed requests. A library, or a peer, may still write to their arrays, so they are never freed."""
+"""Failed requests. A library or a peer may still write to their arrays, so none is ever freed."""
 
 
 class ClosedError(CommError, ValueError):
@@ -55,7 +55,7 @@ class GroupHealth(Health):
         """Notified when the monitor thread has brought a fault or a message."""
         # Written by the monitor thread only.
         self.departed: dict[int, tuple[int, int, int]] = {}
-        """For each rank that has closed: its collectives, its sends to here, its receives from here."""
+        """For each rank that has closed: its collectives, and its messages to and from here."""
         self._stuck_since = 0.0
         # Set once, by any thread. Repeating that is harmless.
         self.expired = False
@@ -78,7 +78,7 @@ class GroupHealth(Health):
     # Noticing faults
 
     def check(self, calls: list[Call], overdue: float) -> CommError | None:
-        """The error for calls that will never finish. `overdue` is their time limit if it has passed."""
+        """The error of calls that will never finish. `overdue` is a time limit that has passed."""
         self._notice(calls, overdue)
         if overdue and calls:
             self._await_fault()
@@ -183,7 +183,7 @@ class GroupHealth(Health):
         return (CommError if own else _ERRORS[fault.kind])(text, ranks)
 
     def explain(self, error: BaseException, call: Call | None, in_backend: bool) -> BaseException:
-        """Give the communicator its fault, and say what to raise for an exception that halted it."""
+        """Give a halted communicator its fault. Gives what to raise in place of `error`."""
         if isinstance(error, CommError) and self.fault is not None:
             return error
         where = f"rank {self.job.rank}" + (f" in {self.describe(call)}" if call else "")

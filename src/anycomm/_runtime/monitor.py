@@ -134,10 +134,10 @@ class Job:
         for group in list(self.groups.values()):
             group.watch()
         while self._fallbacks and self._fallbacks[0][0] <= time.monotonic():
-            _, group, fault = self._fallbacks.pop(0)
-            if group.fault is None:
+            _, asker, fault = self._fallbacks.pop(0)
+            if asker.fault is None:
                 self.report(fault)
-                group.fail(fault, regardless=True)
+                asker.fail(fault, regardless=True)
         if (latest := call_log.recent(1)) != self._reported:
             self._reported = latest
             self.send({"t": "status", **self._status()})

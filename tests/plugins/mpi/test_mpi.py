@@ -76,26 +76,26 @@ def test_an_mpi_that_is_not_thread_safe_is_refused():
     assert ranks.values(start_single_threaded, 2, "mpi") == [[1, 1]] * 2
 
 
-def overlap_on_some_ranks(backend, compiled):
-    from anycomm_mpi import _backend
+def overlap_on_some_ranks(backend, async_op):
+    def finish(result):
+        return result.wait() if async_op else result
 
-    _backend.FOUND = compiled[ranks.my_rank()]
     checked = 0
     with anycomm.init(backend) as comm:
         for count, in_place in product((3, 1 << 16, (4 << 20) + 1), ((), (0,), (1,), (0, 1))):
             rows = np.arange(2 * count, dtype="int32").reshape(2, count)
             x, gathered = rows[comm.rank].copy(), np.zeros_like(rows)
             reduced = x if comm.rank in in_place else np.zeros_like(x)
-            comm.all_reduce(x, out=reduced)
+            finish(comm.all_reduce(x, out=reduced, async_op=async_op))
             assert np.array_equal(reduced, rows.sum(0))
             assert reduced is x or np.array_equal(x, rows[comm.rank])
             x = gathered[comm.rank] if comm.rank in in_place else x
             x[:] = rows[comm.rank]
-            assert np.array_equal(comm.all_gather(x, out=gathered), rows)
+            assert np.array_equal(finish(comm.all_gather(x, out=gathered, async_op=async_op)), rows)
             checked += _introspect.last_path(comm) == "native"
     return checked
 
 
-@pytest.mark.parametrize("compiled", [(True, True), (True, False)], ids=["direct", "mpi4py"])
-def test_each_rank_may_work_in_place_or_not(compiled):
-    assert ranks.values(overlap_on_some_ranks, 2, "mpi", compiled) == [12, 12]
+@pytest.mark.parametrize("async_op", [False, True])
+def test_each_rank_may_work_in_place_or_not(async_op):
+    assert ranks.values(overlap_on_some_ranks, 2, "mpi", async_op) == [12, 12]
