@@ -50,10 +50,13 @@ class Compile(build_ext):
 
 
 SHM = "plugins/shm/anycomm_shm"
+ADAPTERS = ["plugins/torch/anycomm_torch/_arrays.py", "plugins/paddle/anycomm_paddle/_arrays.py"]
 EXTENSIONS = [
     *map(extension, sorted(glob("src/anycomm/*/*.pyx"))),
     extension("plugins/mpi/anycomm_mpi/_calls.pyx", optimise="-O3"),
     extension(f"{SHM}/_channel.pyx", *sorted(glob(f"{SHM}/[!_]*.c")), optimise="-O3"),
+    # Plain Python, compiled because the adapters run for every array of every call.
+    *map(extension, ADAPTERS),
 ]
 
 setup(

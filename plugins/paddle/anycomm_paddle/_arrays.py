@@ -8,6 +8,7 @@ from anycomm_paddle import _cuda
 from anycomm_paddle._library import core, paddle
 from anycomm_paddle._tensors import place_of, tensor_of
 
+_HOST = paddle.CPUPlace()
 _KERNELS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 _STORAGE_ONLY = ("uint16", "uint32", "uint64")  # Paddle has these dtypes, and no kernel for them
 
@@ -20,13 +21,14 @@ class PaddleArrays(ArrayAdapter):
             raise TypeError(f"Paddle has no dtype {dtype}")
         if dtype in _STORAGE_ONLY:
             return core.eager.ops.view_dtype(self.empty(shape, dtype[1:], device), kind)
-        return core.eager.ops.empty(list(shape), kind, place_of(device))
+        place = _HOST if device == "cpu" else place_of(device)
+        return core.eager.ops.empty(list(shape), kind, place)
 
     def export(self, array: Any) -> Any:
         if array.is_dense() and array._is_dense_tensor_hold_allocation():
             return array if array.stop_gradient else array.detach()
         if array.is_dense() and 0 in array.shape:  # with no memory, it has no place either
-            return core.eager.ops.empty(array.shape, array.dtype, paddle.CPUPlace())
+            return core.eager.ops.empty(array.shape, array.dtype, _HOST)
         if array.is_sparse() or array.is_selected_rows():
             raise TypeError("a sparse Paddle tensor can't be sent as an array; call to_dense()")
         if array.is_dist():

@@ -66,13 +66,13 @@ class DeviceStaging(Staging):
 
     def source(self, view: View) -> Buffer:
         staged = self._stage(view)
-        self._loads.append(staged)
+        self._load_in_turn(staged)
         return staged.data
 
     def target(self, view: View, keep: bool) -> Buffer:
         staged = self._stage(view)
         if keep:
-            self._loads.append(staged)
+            self._load_in_turn(staged)
         self._stores.append(staged)
         return staged.data
 
@@ -105,33 +105,42 @@ class DeviceStaging(Staging):
         if isinstance(self.memory, DeviceMemory) and home.stream != self.memory.stream:
             home.mark().order(self.memory.stream)
 
-    def load(self) -> Handle:
-        return Steps(self._load())
+    def _load_in_turn(self, staged: _Staged) -> None:
+        # A stream keeps the order by itself. A copy to it may also block behind a stuck kernel,
+        # and must not hold the communicator's lock meanwhile, or nothing could abort that kernel.
+        if self._on_stream:
+            self._copy_in(staged)
+        else:
+            self._loads.append(staged)
 
-    def _load(self) -> Stepping[None]:
-        memory = self.memory
-        loads, self._loads = self._loads, []
-        while self._produced:
-            yield self._produced.pop()
-        for view, flat, data, home in loads:
-            if not view.nbytes:
-                continue
-            if home is None:
-                if view.stands_in:
-                    view.kind.adapter.assign(view.array, view.given)
-                here = data if data.device == CPU else view.buffer
-                if not view.contiguous:
-                    here = data if data.device == CPU else buffer.allocate(view.nbytes)
-                    pack(here, view)
-                memory.copy(data, here)
-                continue
+    def _copy_in(self, staged: _Staged) -> None:
+        view, flat, data, home = staged
+        if not view.nbytes:
+            return
+        if home is not None:
             if view.stands_in or flat is not view:
                 with home.current():
                     view.kind.adapter.assign(flat.array, view.given)
                 self._follow(home)
             home.copy(data, flat.buffer)
-        if not self._on_stream:  # a library that knows no streams needs its buffers ready
-            yield from memory.settle()
+            return
+        if view.stands_in:
+            view.kind.adapter.assign(view.array, view.given)
+        here = view.buffer
+        if not view.contiguous:
+            here = data if data.device == CPU else buffer.allocate(view.nbytes)
+            pack(here, view)
+        self.memory.copy(data, here)
+
+    def load(self) -> Handle | None:
+        return None if self._on_stream else Steps(self._load())
+
+    def _load(self) -> Stepping[None]:
+        while self._produced:
+            yield self._produced.pop()
+        while self._loads:
+            self._copy_in(self._loads.pop())
+        yield from self.memory.settle()  # a library that knows no streams needs its buffers ready
 
     def deliver(self) -> Handle:
         return Steps(self._deliver())

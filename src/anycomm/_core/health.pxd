@@ -20,6 +20,7 @@ cdef class Health:
     cdef void *reserver              # the only thread that may take the lock, if there is one
     cdef bint released
 
+    cdef bint is_free(self, void *thread) noexcept
     cdef bint try_lock(self, void *thread) noexcept
     cdef int unlock(self) except -1
     cdef int leave(self) except -1

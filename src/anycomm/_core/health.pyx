@@ -10,9 +10,12 @@ cdef class Health:
     The runtime's subclass adds what needs the other ranks: `error`, `check`, `explain`, `release`.
     """
 
+    cdef bint is_free(self, void *thread) noexcept:
+        return self.holder == NULL and not self.halted and self.reserver in (NULL, thread)
+
     cdef bint try_lock(self, void *thread) noexcept:
         """The holder of the lock may advance requests, and so call the backends."""
-        if self.holder != NULL or self.halted or (self.reserver != NULL and self.reserver != thread):
+        if not self.is_free(thread):
             return False
         self.holder = thread
         self.users += 1

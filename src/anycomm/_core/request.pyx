@@ -443,6 +443,8 @@ cdef class Executor(Advanceable):
             # A call that can finish does, even after a fault: a peer may fail right after it.
             if now - looked_at >= SLICE_SECONDS or self.health.halted:
                 looked_at = now
+                with nogil:  # however busy this thread is, the monitor must get its turn
+                    pass
                 self.look(request, now)
                 for other in others:
                     other.executor.look(other, now)
@@ -457,11 +459,13 @@ cdef class Executor(Advanceable):
         # MPI moves data only while it is polled, so poll longer for a larger message before sleeping.
         cdef bint eager = idle < YIELD_SECONDS + 1e-9 * request.nbytes
         cdef bint polled = self.message_driver is None or self.message_driver.polled
-        if (alone or not (eager and polled)) and request.sleep(SLICE_SECONDS if alone else nap, idle):
-            return 0
-        if idle < SPIN_SECONDS and polled and may_spin() and self.health.holder == NULL:
-            cpu_relax()
-            return 0
+        if self.health.is_free(this_thread()):  # else the lock's holder needs the GIL
+            if alone or not (eager and polled):
+                if request.sleep(SLICE_SECONDS if alone else nap, idle):
+                    return 0
+            if idle < SPIN_SECONDS and polled and may_spin():
+                cpu_relax()
+                return 0
         with nogil:
             if eager:
                 yield_core(now)

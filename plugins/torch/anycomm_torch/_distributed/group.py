@@ -27,7 +27,7 @@ from anycomm_torch._options import REDUCE_OPS
 Tensors = Sequence[Any]
 Method = Callable[..., TorchWork]
 
-_REDUCTIONS = {op: name for name, op in REDUCE_OPS.items()}
+_REDUCTIONS: dict[Any, Any] = {op: name for name, op in REDUCE_OPS.items()}
 
 
 def _reduction(opts: Any) -> str:
