@@ -14,7 +14,8 @@ import pytest
 
 from anycomm import CommError, CommTimeoutError, PeerLostError
 from anycomm._control import network, rendezvous, rendezvous_client
-from anycomm._control.rendezvous_server import Deadline, Door, Terms, spans
+from anycomm._control.faults import spans
+from anycomm._control.rendezvous_server import Deadline, Rendezvous, RendezvousServer
 from anycomm.plugin import Launch
 
 
@@ -41,15 +42,15 @@ class Job:
         self.futures.append(self.pool.submit(rendezvous.meet, launch, self.hub, timeout))
         return self.futures[-1]
 
-    def knock(self):
-        """A bare connection to the door, after its greeting."""
+    def connect(self):
+        """A bare connection to the server, after its greeting."""
         limit = time.monotonic() + 30
         while time.monotonic() < limit:
             with contextlib.suppress(ConnectionRefusedError):
-                sock = rendezvous_client.connect_locally(rendezvous._door_name(f"{self.name}/0"))
+                sock = rendezvous_client.connect_locally(rendezvous._socket_name(f"{self.name}/0"))
                 return sock, sock.recv(200).decode().split()
             time.sleep(0.005)
-        raise AssertionError("the door never opened")
+        raise AssertionError("the server never opened")
 
 
 @pytest.fixture
@@ -107,9 +108,9 @@ def test_an_absent_rank_0_is_named(job):
 def test_a_rank_that_leaves_while_waiting_is_named_at_once(job):
     one = job(3)
     host = one.start(0, 600)
-    sock, (_, tag, nonce) = one.knock()
+    sock, (_, tag, nonce) = one.connect()
     with sock:
-        sock.sendall(f"hello 2 3 host {Terms('', tag, 3, b'').proof(nonce, 2)}\n".encode())
+        sock.sendall(f"hello 2 3 host {Rendezvous('', tag, 3, b'').proof(nonce, 2)}\n".encode())
     error = host.exception(30)
     assert (type(error), error.ranks) == (PeerLostError, (2,))
 
@@ -121,8 +122,8 @@ def test_strays_and_garbage_do_not_disturb_it(job):
     junk = [b"", b"\n", b"x" * 9000, b"hello 1 2 host proof\n", b"hello -1 x\n", b"timeout\n"]
     junk += [generator.randbytes(generator.randrange(99)) + b"\n" for _ in range(100)]
     with contextlib.ExitStack() as stack:
-        for data in junk + [b"hello"] * 100:  # more half-open guests than there are seats
-            stack.enter_context(one.knock()[0]).sendall(data)
+        for data in junk + [b"hello"] * 100:  # more half-open connections than it keeps
+            stack.enter_context(one.connect()[0]).sendall(data)
         assert_met(one.hub, [host, one.start(1)])
 
 
@@ -147,9 +148,9 @@ def test_a_token_is_demanded_and_never_sent(job, monkeypatch):
     host = one.start(0)
     answers = []
     for key in (b"", b"sesame"):
-        sock, (_, tag, nonce) = one.knock()
+        sock, (_, tag, nonce) = one.connect()
         with sock:
-            proof, here = Terms("", tag, 2, key).proof(nonce, 1), network.host_key()
+            proof, here = Rendezvous("", tag, 2, key).proof(nonce, 1), network.host_key()
             sock.sendall(f"hello 1 2 {rendezvous.digest(here)} {proof}\n".encode())
             answers.append(sock.recv(999).decode())
     assert "ANYCOMM_TOKEN differs" in answers[0]
@@ -176,11 +177,11 @@ def test_a_group_meets_through_its_own_gather(job):
 
 
 def test_a_stranger_on_the_port_is_told_nothing_and_blamed():
-    terms = Terms(uuid.uuid4().hex, "tag", 2, b"")
+    meeting = Rendezvous(uuid.uuid4().hex, "tag", 2, b"")
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         port = stranger.getsockname()[1]
         with pytest.raises(CommTimeoutError, match=f"port 127.0.0.1:{port} is taken"):
-            rendezvous_client.visit(terms, 1, ["127.0.0.1"], port, Deadline(1))
+            rendezvous_client.wait_for_redirect(meeting, 1, ["127.0.0.1"], port, Deadline(1))
         with stranger.accept()[0] as sock, pytest.raises(ConnectionResetError):
             sock.recv(1)
 
@@ -196,17 +197,17 @@ def test_other_users_are_refused_in_both_directions():
             os.seteuid(0)
 
     name = uuid.uuid4().hex
-    with contextlib.closing(Door(Terms(name, "tag", 2, b""))) as door:
-        with as_nobody(), socket.socket(socket.AF_UNIX) as guest:
-            guest.connect(f"\0{name}")
+    with contextlib.closing(RendezvousServer(Rendezvous(name, "tag", 2, b""))) as server:
+        with as_nobody(), socket.socket(socket.AF_UNIX) as client:
+            client.connect(f"\0{name}")
             os.seteuid(0)
-            door.serve(5)
-            assert guest.recv(99) == b""
+            server.serve(5)
+            assert client.recv(99) == b""
         with as_nobody(), pytest.raises(PermissionError):
             rendezvous_client.connect_locally(name)
 
 
-def test_only_attached_subnets_are_dialled(monkeypatch):
+def test_only_attached_subnets_are_tried(monkeypatch):
     own = {"lo": "127.0.0.1/8", "eth0": "10.1.0.2/24", "docker0": "172.17.0.1/16"}
     listed = [(name, network.ipaddress.ip_interface(text)) for name, text in own.items()]
     monkeypatch.setattr(network, "interfaces", lambda: listed)

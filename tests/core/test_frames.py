@@ -18,7 +18,11 @@ def calls(comm, array):
         yield comm.barrier, (), mode
         yield comm.broadcast, (array(), root), mode
         yield comm.scatter, (array(size), root), {"out": array(), **mode}
-        yield comm.exchange, ([(array(), peer), (array(), comm.rank)], [(array(), peer), (array(), comm.rank)]), mode
+        yield (
+            comm.exchange,
+            ([(array(), peer), (array(), comm.rank)], [(array(), peer), (array(), comm.rank)]),
+            mode,
+        )
         for method, args, out in [
             (comm.all_gather, (array(),), array(size)),
             (comm.gather, (array(), root), array(size)),

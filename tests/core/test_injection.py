@@ -114,7 +114,11 @@ def trial(backend, name, inject, nth):
             assert is_right(result, step), (name, nth, step, result)
         comm.barrier()
     except anycomm.CommError as error:
-        assert error.ranks == (1,) and type(error) is not anycomm.CommTimeoutError, (name, nth, error)
+        assert error.ranks == (1,) and type(error) is not anycomm.CommTimeoutError, (
+            name,
+            nth,
+            error,
+        )
         failed = True
     comm.close()
     return bool(fired), failed

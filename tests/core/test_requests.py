@@ -114,7 +114,10 @@ def send_and_receive_at_once(backend):
 
         def receive():
             return [
-                (set(comm.recv(np.zeros(count, int), peer).tolist()), np.max(comm.recv_object(peer)))
+                (
+                    set(comm.recv(np.zeros(count, int), peer).tolist()),
+                    np.max(comm.recv_object(peer)),
+                )
                 for count in counts
             ]
 
@@ -283,7 +286,9 @@ def interrupt_each_wait(backend):
         else:
             while comm._lifecycle.group.fault is None:
                 time.sleep(0.01)
-            with pytest.raises(anycomm.RemoteError, match="(?s)rank 0.* was interrupted.*Preempted"):
+            with pytest.raises(
+                anycomm.RemoteError, match="(?s)rank 0.* was interrupted.*Preempted"
+            ):
                 comm.barrier()
         comm.close()
     anycomm.init(backend).close()

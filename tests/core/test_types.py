@@ -87,7 +87,9 @@ def test_each_method_of_a_live_communicator_has_its_signature_and_help():
             text = pydoc.render_doc(method, renderer=pydoc.plaintext)
             assert f"{name}{signature}" in text and method.__doc__.splitlines()[0] in text
         work = comm.barrier(async_op=True)
-        assert isinstance(work, anycomm.Work) and str(inspect.signature(work.wait)) == "(timeout=None)"
+        assert (
+            isinstance(work, anycomm.Work) and str(inspect.signature(work.wait)) == "(timeout=None)"
+        )
 
 
 def test_a_communicator_is_an_ordinary_object():

@@ -51,7 +51,7 @@ class HubProcess:
 class Control:
     def __init__(self, sock: socket.socket, timeout: float) -> None:
         self.sock = sock
-        self._decoder = protocol.Decoder(protocol.STRANGER_LIMIT)
+        self._decoder = protocol.Decoder(protocol.HANDSHAKE_LIMIT)
         self._received: deque[protocol.Message] = deque()
         self._sending = threading.RLock()
         self._poll = select.poll()

@@ -1,4 +1,4 @@
-"""Turns what the ranks say into a fault that names them."""
+"""Builds a fault that names the ranks at fault, from what the ranks report to the hub."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ MOST_LINES = 12
 
 
 def _by_text(texts: dict[int, str]) -> list[str]:
-    """One line for the ranks that share a text."""
+    """One line for each distinct text, headed by the ranks that gave it."""
     ranks: dict[str, list[int]] = {}
     for rank, text in texts.items():
         ranks.setdefault(text, []).append(rank)
@@ -20,11 +20,13 @@ def _by_text(texts: dict[int, str]) -> list[str]:
 
 
 def loss(ranks: list[int], reason: str, statuses: dict[int, Message]) -> Fault:
+    """Ranks are gone. `statuses` holds each rank's latest report of its calls."""
     last = {rank: f"last reported {statuses[rank]['last']}" for rank in ranks if rank in statuses}
     return Fault("lost", ranks, "; ".join([f"{name_ranks(ranks)} {reason}", *_by_text(last)]))
 
 
 def mismatch(ranks: list[int], lane: int, number: int, answers: dict[int, Message]) -> Fault:
+    """The ranks' calls with this number differ. Those outside the majority are at fault."""
     calls = {rank: answer for rank, answer in sorted(answers.items()) if "call" in answer}
     texts = {rank: calls.get(rank, {}).get("call", "(its call is not known)") for rank in ranks}
     if lane < 0:
@@ -37,12 +39,12 @@ def mismatch(ranks: list[int], lane: int, number: int, answers: dict[int, Messag
         first = min(refusals)
         text = f"{name_ranks(refusals)} could not make {what}, {texts[first]}{late}"
         return Fault("remote", list(refusals), f"{text}\n{refusals[first]}", unsettled=True)
-    camps: dict[int, list[int]] = {}
+    by_signature: dict[int, list[int]] = {}
     for rank, call in calls.items():
-        camps.setdefault(call["signature"], []).append(rank)
-    largest = max(camps.values(), key=len, default=[])
-    outvoted = [rank for rank in calls if rank not in largest]
-    culprits = outvoted if outvoted and 2 * len(largest) > len(ranks) else ranks
+        by_signature.setdefault(call["signature"], []).append(rank)
+    largest = max(by_signature.values(), key=len, default=[])
+    minority = [rank for rank in calls if rank not in largest]
+    culprits = minority if minority and 2 * len(largest) > len(ranks) else ranks
     text = f"{what} differs: {', '.join(_by_text(texts))}{late}"
     return Fault("mismatch", culprits, text, unsettled=True)
 
@@ -82,7 +84,7 @@ class Stall:
     def fault(self, rank: int, report: Message) -> Fault:
         wait = report["wait"]
         missing = self._awaits(rank, wait)
-        # Follow the waits, to the ranks that hold everyone up or back to this one.
+        # Search the graph of waits breadth first. `reached` maps a rank to one that waits for it.
         reached = dict.fromkeys(missing, rank)
         queue = list(missing)
         for waiter in queue:

@@ -8,10 +8,10 @@ class Fault(NamedTuple):
     kind: str
     """mismatch, timeout, lost, remote, backend, unavailable or closed."""
     ranks: list[int]
-    """At fault, numbered as in the communicator that `init` gave. So are the ranks in `text`."""
+    """The ranks at fault. Here and in `text`, ranks are numbered as `init` or `adopt` did."""
     text: str
     unsettled: bool = False
-    """It concerns calls that may have returned, so `close` raises it if nothing else has."""
+    """Calls that already returned may be wrong, so `close` raises this if no call has."""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -25,3 +25,8 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs.append([rank])
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
     return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(parts)
+
+
+def spans(ranks: Iterable[int]) -> str:
+    """`1,4-6` for 1, 4, 5 and 6."""
+    return name_ranks(ranks).partition(" ")[2].replace(" ", "")

@@ -1,4 +1,4 @@
-"""What the hub does for a job's ranks: gathers, comparisons, inquiries and bad news.
+"""What the hub does for a job's ranks: gathers, comparing calls, and diagnosing faults.
 
 It lives in a process of its own, so it outlives rank 0 and never waits for rank 0's interpreter.
 """
@@ -12,19 +12,28 @@ from anycomm._control.faults import Fault, name_ranks
 from anycomm._control.protocol import Message
 
 ANSWER_SECONDS = 0.5
+"""How long ranks get to answer a query."""
 STRAGGLER_SECONDS = 2.0
-NOTICE_SECONDS = 0.05
+"""How long a mismatch waits for the slower ranks' calls, so that its error can show them all."""
+BATCH_SECONDS = 0.05
+"""Ranks that start to close within this time are announced in one message."""
 
 
 class Lane:
-    """The signatures of a group's collectives, or of one pair's messages, as ranks report them."""
+    """Compares the signatures of one sequence of calls: a group's collectives or a pair's messages.
+
+    A signature is 8 bytes. Ranks report theirs in batches, each at its own pace.
+    """
 
     def __init__(self, ranks: list[int]) -> None:
         self.counts = dict.fromkeys(ranks, 0)
+        """How many calls each rank has reported."""
         self.verified = 0
+        """How many calls all ranks have reported and agree on."""
         self.differs: int | None = None
-        self._slowest = len(ranks)
-        self._ahead = bytearray()  # from `verified` on, as first reported
+        """The number of the first call that is known to differ."""
+        self._slowest = len(ranks)  # how many ranks have reported nothing past `verified`
+        self._ahead = bytearray()  # the signatures from `verified` on, as first reported
 
     def add(self, rank: int, signatures: bytes) -> None:
         count = self.counts[rank]
@@ -46,6 +55,8 @@ class Lane:
 
 
 class Group:
+    """The hub's record of one communicator."""
+
     def __init__(self, id: int, members: list[int]) -> None:
         self.id, self.members = id, members
         self.gathered: dict[int, str] = {}
@@ -53,9 +64,10 @@ class Group:
         self.closing: dict[int, Message] = {}
         self.closed: set[int] = set()
         self.unannounced: list[int] = []
-        self.doomed = False  # a fault has been sent, or is being looked into
+        self.failing = False  # a fault has been sent, or is being diagnosed
 
     def ranks_of(self, lane: int) -> list[int]:
+        """A negative lane is the collectives'; any other is sender * size + receiver."""
         if lane < 0:
             return self.members
         return [self.members[end] for end in divmod(lane, len(self.members))]
@@ -74,7 +86,7 @@ class Hub:
         self._statuses: dict[int, Message] = {}
         self._faults: list[Fault] = []
         self._losses: dict[str, list[int]] = {}
-        self._inquiries: dict[int, Callable[[int, Message], None]] = {}
+        self._queries: dict[int, Callable[[int, Message], None]] = {}
         self._numbers = itertools.count()
 
     def joined(self, rank: int) -> None:
@@ -88,7 +100,7 @@ class Hub:
             self.lost([rank], reason)
 
     def lost(self, ranks: list[int], reason: str) -> None:
-        """Ranks that go at one moment are named together."""
+        """Announce a loss. Ranks lost in one turn of the event loop are named in one fault."""
 
         def announce() -> None:
             gone = self._losses.pop(reason)
@@ -111,32 +123,35 @@ class Hub:
         self._faults.append(fault)
         culprits = set(fault.ranks)
         for group in self._groups.values():
-            group.doomed |= not culprits.isdisjoint(group.members)
+            group.failing |= not culprits.isdisjoint(group.members)
         self._send(self._present, {"t": "fault", "fault": fault})
 
-    def _inquire(
-        self, ranks: Iterable[int], question: Message, judge: Callable[[dict[int, Message]], Fault]
+    def _query(
+        self,
+        ranks: Iterable[int],
+        question: Message,
+        diagnose: Callable[[dict[int, Message]], Fault],
     ) -> None:
-        """Ask ranks, and fail the job on what those that answer in time say."""
+        """Question ranks, and send the fault that `diagnose` makes of the timely answers."""
         number, asked = next(self._numbers), self._present.intersection(ranks)
         answers: dict[int, Message] = {}
 
         def conclude() -> None:
-            if self._inquiries.pop(number, None):
-                self._fail(judge(answers))
+            if self._queries.pop(number, None):
+                self._fail(diagnose(answers))
 
-        def hear(rank: int, answer: Message) -> None:
+        def record(rank: int, answer: Message) -> None:
             answers[rank] = answer
             if len(answers) == len(asked):
                 conclude()
 
-        self._inquiries[number] = hear
-        self._send(asked, {**question, "inquiry": number})
+        self._queries[number] = record
+        self._send(asked, {**question, "query": number})
         self._later(ANSWER_SECONDS, conclude)
 
     def _on_answer(self, rank: int, message: Message) -> None:
-        if hear := self._inquiries.get(message["inquiry"]):
-            hear(rank, message)
+        if record := self._queries.get(message["query"]):
+            record(rank, message)
 
     def _on_status(self, rank: int, message: Message) -> None:
         self._statuses[rank] = message
@@ -183,23 +198,25 @@ class Hub:
             self._later(STRAGGLER_SECONDS, compare)
 
     def _on_differs(self, rank: int, message: Message, group: Group) -> None:
-        if group.doomed:
+        if group.failing:
             return
-        group.doomed = True
+        group.failing = True
         lane, number = message["lane"], message["number"]
         ranks = group.ranks_of(lane)
         question = {"t": "describe", "about": group.id, "lane": lane, "number": number}
-        self._inquire(ranks, question, lambda said: diagnosis.mismatch(ranks, lane, number, said))
+        self._query(
+            ranks, question, lambda answers: diagnosis.mismatch(ranks, lane, number, answers)
+        )
 
     def _on_timeout(self, rank: int, message: Message, group: Group) -> None:
-        if group.doomed:
+        if group.failing:
             return
-        group.doomed = True
+        group.failing = True
 
-        def judge(answers: dict[int, Message]) -> Fault:
+        def diagnose(answers: dict[int, Message]) -> Fault:
             return diagnosis.Stall(answers, self._statuses, self._awaited).fault(rank, message)
 
-        self._inquire(self._present, {"t": "state"}, judge)
+        self._query(self._present, {"t": "state"}, diagnose)
 
     def _awaited(self, wait: Message, states: dict[int, Message]) -> list[int]:
         """The ranks that a wait can't end without."""
@@ -220,7 +237,7 @@ class Hub:
         ]
 
     def _on_closing(self, rank: int, message: Message, group: Group) -> None:
-        """Tell the ranks that go on how far this one got, in case they wait for more."""
+        """Pass on a closing rank's call counts, so a peer that waits for a later call can fail."""
 
         def announce() -> None:
             ranks, group.unannounced = group.unannounced, []
@@ -230,12 +247,12 @@ class Hub:
 
         group.closing[rank] = message
         if not group.unannounced:
-            self._later(NOTICE_SECONDS, announce)
+            self._later(BATCH_SECONDS, announce)
         group.unannounced.append(rank)
 
     def _on_closed(self, rank: int, message: Message, group: Group) -> None:
         group.closed.add(rank)
-        if len(group.closed) < len(group.members) or group.doomed:
+        if len(group.closed) < len(group.members) or group.failing:
             return
         counts = {peer: closing["collectives"] for peer, closing in group.closing.items()}
         most = max(counts.values())

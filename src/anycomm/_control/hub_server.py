@@ -23,7 +23,7 @@ class Connection:
         self.host = host
         self.rank: int | None = None
         self.nonce = os.urandom(16).hex()
-        self.decoder = protocol.Decoder(protocol.STRANGER_LIMIT)
+        self.decoder = protocol.Decoder(protocol.HANDSHAKE_LIMIT)
         self.unsent = bytearray()
         self.open = True
 
@@ -38,7 +38,7 @@ class Server:
         self._selector = selectors.DefaultSelector()
         self._selector.register(lifeline, selectors.EVENT_READ, self._take_listener)
         self._listeners: list[socket.socket] = []
-        self._strangers: dict[Connection, None] = {}
+        self._unproven: dict[Connection, None] = {}
         self._ranks: dict[int, Connection] = {}
         self._admitted: set[int] = set()
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
@@ -76,10 +76,10 @@ class Server:
             protocol.watch_link(sock, self._patience)
         except OSError:
             return
-        if len(self._strangers) >= self._size + SPARE_CONNECTIONS:
-            self._drop(next(iter(self._strangers)))
+        if len(self._unproven) >= self._size + SPARE_CONNECTIONS:
+            self._drop(next(iter(self._unproven)))
         connection = Connection(sock, address[0] if isinstance(address, tuple) else "")
-        self._strangers[connection] = None
+        self._unproven[connection] = None
         self._selector.register(sock, selectors.EVENT_READ, partial(self._serve, connection))
         self._write(connection, protocol.encode({"t": "challenge", "nonce": connection.nonce}))
 
@@ -117,7 +117,7 @@ class Server:
             raise protocol.WireError("no such rank is expected")
         if not protocol.proves(hello.get("proof"), self._secret, rank, connection.nonce):
             raise protocol.WireError("the proof is wrong")
-        del self._strangers[connection]
+        del self._unproven[connection]
         connection.rank, connection.decoder.limit = rank, protocol.RANK_LIMIT
         self._ranks[rank] = connection
         self._admitted.add(rank)
@@ -125,8 +125,8 @@ class Server:
         self._send([rank], {"t": "welcome", "proof": answer})
         self._hub.joined(rank)
         if len(self._admitted) == self._size:
-            for stranger in list(self._strangers):
-                self._drop(stranger)
+            for unproven in list(self._unproven):
+                self._drop(unproven)
             for listener in self._listeners:
                 self._selector.unregister(listener)
                 listener.close()
@@ -137,7 +137,7 @@ class Server:
         connection.open = False
         self._selector.unregister(connection.sock)
         connection.sock.close()
-        self._strangers.pop(connection, None)
+        self._unproven.pop(connection, None)
         if connection.rank is not None:
             del self._ranks[connection.rank]
             self._hub.left(connection.rank, reason)

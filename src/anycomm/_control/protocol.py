@@ -8,7 +8,7 @@ from typing import Any
 
 Message = dict[str, Any]
 
-STRANGER_LIMIT = 512
+HANDSHAKE_LIMIT = 512
 RANK_LIMIT = 4 << 20
 HUB_LIMIT = 256 << 20
 

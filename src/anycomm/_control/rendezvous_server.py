@@ -1,12 +1,12 @@
-"""Rank 0's side of the rendezvous: a door at which all ranks gather before they learn of the hub.
+"""Rank 0's side of the rendezvous: all ranks gather here before they learn of the hub.
 
 Holding them there tells rank 0 whether the job spans hosts, and lets every rank name those that
 never came. Each message is one line of words:
 
-    door:  anycomm-1 TAG NONCE            the door speaks first, so a stranger is sent nothing
+    server:  anycomm-1 TAG NONCE            the server speaks first, so a stranger is sent nothing
     rank:  hello RANK SIZE HOST PROOF
     rank:  timeout                        if its own deadline passes first
-    door:  go ...  |  error KIND RANKS TEXT
+    server:  go ...  |  error KIND RANKS TEXT
 """
 
 import contextlib
@@ -18,34 +18,33 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from anycomm._control import network
-from anycomm._control.faults import name_ranks
+from anycomm._control.faults import name_ranks, spans
 from anycomm._errors import CommError, CommTimeoutError, PeerLostError
 
 GREETING = "anycomm-1"
 MAX_LINE = 2048
 ERRORS = {kind.__name__: kind for kind in (CommError, CommTimeoutError, PeerLostError)}
 
-_SPARE_SEATS = 64
+_SPARE_CONNECTIONS = 64
 _NOTICE_AFTER = 10.0
 
 
-class Terms(NamedTuple):
+class Rendezvous(NamedTuple):
     """What the ranks of one meeting agree on beforehand."""
 
     name: str
-    """The door's abstract socket."""
+    """The server's abstract socket."""
     tag: str
-    """Tells this meeting's door from another's on the same port."""
+    """Tells this meeting's server from another's on the same port."""
     size: int
     key: bytes
     """What a rank must prove it knows. Empty if the ranks share no secret yet."""
 
     def proof(self, nonce: str, rank: int) -> str:
-        return hmac.digest(self.key, f"door {self.tag} {nonce} {rank}".encode(), "sha256").hex()
+        return hmac.digest(self.key, f"server {self.tag} {nonce} {rank}".encode(), "sha256").hex()
 
 
 class Deadline:
@@ -67,7 +66,7 @@ class Deadline:
             print(f"anycomm: rank {rank} is still waiting: {fault}", file=sys.stderr, flush=True)
 
 
-class Guest:
+class PendingRank:
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         self.nonce = os.urandom(16).hex()
@@ -76,7 +75,7 @@ class Guest:
         self.host = ""
 
     def via(self) -> str | None:
-        """The address of rank 0's at which this guest arrived, if it came over a network."""
+        """The address of rank 0's at which this rank arrived, if it came over a network."""
         if self.sock.family == socket.AF_UNIX:
             return None
         address = network.plain(self.sock.getsockname()[0])
@@ -87,34 +86,29 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
-def say(sock: socket.socket, line: str) -> None:
+def send_line(sock: socket.socket, line: str) -> None:
     with contextlib.suppress(OSError):  # a peer that has gone shows at the next read
         sock.sendall(line.replace("\n", " ").encode()[: MAX_LINE - 1] + b"\n", socket.MSG_NOSIGNAL)
 
 
-def hang_up(sock: socket.socket) -> None:
+def reset(sock: socket.socket) -> None:
     """Close with a reset: a connection in TIME_WAIT would keep the user's port taken."""
     with sock, contextlib.suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
-def spans(ranks: Iterable[int]) -> str:
-    """`1,4-6` for 1, 4, 5 and 6."""
-    return name_ranks(ranks).partition(" ")[2].replace(" ", "")
-
-
-class Door:
-    def __init__(self, terms: Terms) -> None:
-        self._terms = terms
+class RendezvousServer:
+    def __init__(self, meeting: Rendezvous) -> None:
+        self._terms = meeting
         self._selector = selectors.DefaultSelector()
         self._listeners: list[socket.socket] = []
-        self._strangers: dict[socket.socket, Guest] = {}
+        self._unproven: dict[socket.socket, PendingRank] = {}
         self._refusal = ""
-        self.guests: dict[int, Guest] = {}
+        self.arrived: dict[int, PendingRank] = {}
         self.hint = ""
         """What may explain an absence."""
         try:
-            self.open(network.listen_locally(terms.name))
+            self.open(network.listen_locally(meeting.name))
         except OSError as error:
             self._selector.close()
             raise CommError(
@@ -123,8 +117,8 @@ class Door:
                 "its own MASTER_PORT, and each process its own RANK",
                 [0],
             ) from None
-        if terms.size > 64:
-            _allow_descriptors(2 * terms.size + 1024)
+        if meeting.size > 64:
+            _allow_descriptors(2 * meeting.size + 1024)
 
     def open(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -134,32 +128,32 @@ class Door:
     def serve(self, seconds: float) -> bool:
         """Handle what arrives within that time. True once every rank is here."""
         for key, _ in self._selector.select(seconds):
-            if isinstance(key.data, Guest):
+            if isinstance(key.data, PendingRank):
                 self._read(key.data)
             elif isinstance(key.fileobj, socket.socket):
                 self._accept(key.fileobj)
-        return len(self.guests) == self._terms.size - 1
+        return len(self.arrived) == self._terms.size - 1
 
     def absence(self, when: str) -> CommError:
-        missing = [rank for rank in range(1, self._terms.size) if rank not in self.guests]
+        missing = [rank for rank in range(1, self._terms.size) if rank not in self.arrived]
         who = f"{name_ranks(missing)} of {self._terms.size}"
         advice = "check that every rank was started and calls init"
         causes = "; ".join(filter(None, [self.hint, self._refusal, advice]))
         return CommTimeoutError(f"{who} did not reach init {when}; {causes}", missing)
 
-    def shut(self) -> None:
-        """Stop listening. It comes before any answer, so that a rank that goes on finds no door."""
+    def stop_listening(self) -> None:
+        """Called before any answer is sent, so the port is free when any rank's init returns."""
         while self._listeners:
             self._listeners.pop().close()
-        while self._strangers:
-            hang_up(self._strangers.popitem()[0])
+        while self._unproven:
+            reset(self._unproven.popitem()[0])
 
     def close(self, error: BaseException | None = None) -> None:
-        self.shut()
-        for guest in self.guests.values():
+        self.stop_listening()
+        for pending in self.arrived.values():
             if isinstance(error, CommError):
-                say(guest.sock, _error_line(error))
-            guest.sock.close()
+                send_line(pending.sock, _error_line(error))
+            pending.sock.close()
         self._selector.close()
 
     def _accept(self, listener: socket.socket) -> None:
@@ -170,69 +164,71 @@ class Door:
         if sock.family == socket.AF_UNIX and not network.is_own_user(sock):
             sock.close()
             return
-        if len(self._strangers) >= self._terms.size + _SPARE_SEATS:
-            self._drop(next(iter(self._strangers.values())))
+        if len(self._unproven) >= self._terms.size + _SPARE_CONNECTIONS:
+            self._drop(next(iter(self._unproven.values())))
         sock.setblocking(False)
-        guest = self._strangers[sock] = Guest(sock)
-        self._selector.register(sock, selectors.EVENT_READ, guest)
-        say(sock, f"{GREETING} {self._terms.tag} {guest.nonce}")
+        pending = self._unproven[sock] = PendingRank(sock)
+        self._selector.register(sock, selectors.EVENT_READ, pending)
+        send_line(sock, f"{GREETING} {self._terms.tag} {pending.nonce}")
 
-    def _drop(self, guest: Guest, reason: str = "") -> None:
-        self._selector.unregister(guest.sock)
-        del self._strangers[guest.sock]
+    def _drop(self, pending: PendingRank, reason: str = "") -> None:
+        self._selector.unregister(pending.sock)
+        del self._unproven[pending.sock]
         if reason:
             self._refusal = f"a process was turned away as {reason}"
-            say(guest.sock, _error_line(CommError(f"rank 0 turned this process away as {reason}")))
-            guest.sock.close()
+            send_line(
+                pending.sock, _error_line(CommError(f"rank 0 turned this process away as {reason}"))
+            )
+            pending.sock.close()
         else:
-            hang_up(guest.sock)
+            reset(pending.sock)
 
-    def _read(self, guest: Guest) -> None:
-        if guest.sock.fileno() < 0:  # dropped earlier in this round
+    def _read(self, pending: PendingRank) -> None:
+        if pending.sock.fileno() < 0:  # dropped earlier in this round
             return
         try:
-            data = guest.sock.recv(MAX_LINE)
+            data = pending.sock.recv(MAX_LINE)
         except BlockingIOError:
             return
         except OSError:
             data = b""
-        if guest.rank is not None:
+        if pending.rank is not None:
             if not data:
-                message = f"rank {guest.rank} ended or was interrupted while it waited in init"
-                raise PeerLostError(message, [guest.rank])
-            if len(self.guests) < self._terms.size - 1:
-                raise self.absence(f"before the timeout of rank {guest.rank}")
+                message = f"rank {pending.rank} ended or was interrupted while it waited in init"
+                raise PeerLostError(message, [pending.rank])
+            if len(self.arrived) < self._terms.size - 1:
+                raise self.absence(f"before the timeout of rank {pending.rank}")
             return
-        guest.unread += data
-        if not data or len(guest.unread) > MAX_LINE:
-            self._drop(guest)
-        elif b"\n" in guest.unread:
-            self._admit(guest)
+        pending.unread += data
+        if not data or len(pending.unread) > MAX_LINE:
+            self._drop(pending)
+        elif b"\n" in pending.unread:
+            self._admit(pending)
 
-    def _admit(self, guest: Guest) -> None:
+    def _admit(self, pending: PendingRank) -> None:
         try:
-            word, rank_text, size_text, host, proof = guest.unread.decode("ascii").split()[:5]
+            word, rank_text, size_text, host, proof = pending.unread.decode("ascii").split()[:5]
             rank, size = int(rank_text), int(size_text)
         except ValueError:
-            return self._drop(guest)
+            return self._drop(pending)
         if word != "hello":
-            return self._drop(guest)
-        if not hmac.compare_digest(proof, self._terms.proof(guest.nonce, rank)):
-            return self._drop(guest, "its ANYCOMM_TOKEN differs from rank 0's; set one on all")
+            return self._drop(pending)
+        if not hmac.compare_digest(proof, self._terms.proof(pending.nonce, rank)):
+            return self._drop(pending, "its ANYCOMM_TOKEN differs from rank 0's; set one on all")
         if size != self._terms.size:
             return self._drop(
-                guest,
+                pending,
                 f"its world has {size} ranks and rank 0's has {self._terms.size}; give all ranks "
                 "one WORLD_SIZE, and each job its own MASTER_PORT",
             )
-        if rank in self.guests or not 0 < rank < size:
+        if rank in self.arrived or not 0 < rank < size:
             return self._drop(
-                guest,
+                pending,
                 f"rank {rank} is taken; give each process its own RANK, and each job its own "
                 "MASTER_PORT",
             )
-        guest.rank, guest.host = rank, host
-        self.guests[rank] = self._strangers.pop(guest.sock)
+        pending.rank, pending.host = rank, host
+        self.arrived[rank] = self._unproven.pop(pending.sock)
         return None
 
 

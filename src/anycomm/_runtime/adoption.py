@@ -1,4 +1,4 @@
-"""Reaches the members of a group that another library owns."""
+"""Finds the plugin that can adopt another library's group, and bounds that group's gather."""
 
 import time
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def adoption_of(obj: object) -> Adoption:
 
 
 def within(timeout: float, adoption: Adoption) -> Callable[[bytes], list[bytes]]:
-    """The group's all_gather, on a thread: its library knows neither our deadline nor Ctrl-C."""
+    """The group's all_gather with a deadline. It runs on a thread, so that Ctrl-C works too."""
     deadline = time.monotonic() + timeout
 
     def all_gather(data: bytes) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""One `init`'s ranks, and the monitor thread that speaks for this one to the hub."""
+"""The state of one `init` or `adopt` in this process, and its thread that talks to the hub."""
 
 import os
 import threading
@@ -17,30 +17,44 @@ if TYPE_CHECKING:
 
 TICK_SECONDS = 0.2
 VERDICT_SECONDS = 2.0
+"""How long the hub gets to diagnose a fault before this rank reports its own account."""
 
 jobs: list["Job"] = []
+"""The open ones, oldest first. Any thread may add or remove one, so iterate over a copy."""
 
 
 class Job:
-    """Ranks here are numbered as in the communicator that `init` gave."""
+    """The ranks of one `init` or `adopt`, numbered as in the communicator that it returned.
+
+    Callers' threads and the monitor thread share it without a lock: each shared field is changed
+    by a single assignment or a single list or dict operation.
+    """
 
     def __init__(self, rank: int, size: int, control: Control | None, hub: HubProcess | None):
         self.rank, self.size = rank, size
         self.control, self._hub = control, hub
+        """Any thread may send on `control`; only the monitor receives. None in a world of one."""
         self.groups: dict[int, Group] = {}
+        """The open communicators by key. Callers change it; other threads iterate over a copy."""
         self.identities: list[str] = []
-        """Of each rank's process, by which a fault is carried to other jobs."""
+        """Each rank's process, to find it in other jobs. Start-up sets it; any thread reads it."""
         self.hosts: list[str] = [""] * size
+        """Each rank's host. Start-up sets it and `local_rank`; any thread reads them."""
         self.local_rank = 0
         self.dump_requested = False
+        """A signal handler sets it, as it can't safely send. The monitor clears it and sends."""
+        # Any thread appends. Two may add the same fault, which is harmless: a group fails once.
         self._faults: list[Fault] = []
+        # Faults to report at a given time if the hub sends none. Any thread appends; the monitor
+        # pops.
         self._fallbacks: list[tuple[float, GroupHealth, Fault]] = []
-        self._reported: object = None
-        self._leaving = False
+        self._reported: object = None  # the last call that the hub was told of; monitor only
+        self._leaving = False  # set by the thread that removes the last group; the monitor reads it
         self._monitor = threading.Thread(target=self._run, name="anycomm-monitor", daemon=True)
         jobs.append(self)
 
     def add(self, group: "Group") -> None:
+        """Watch a new communicator. It is broken at once if it holds a rank at fault."""
         self.groups[group.key] = group
         for fault in self._faults:
             group.fail(fault)
@@ -48,6 +62,7 @@ class Job:
             self._monitor.start()
 
     def remove(self, group: "Group") -> None:
+        """Stop watching a communicator. With the last one, leave the hub."""
         del self.groups[group.key]
         if self.groups:
             return
@@ -67,6 +82,7 @@ class Job:
         self.apply(fault)
 
     def apply(self, fault: Fault) -> None:
+        """Break this process's communicators that hold its ranks, in other open jobs too."""
         if any(fault.text == known.text for known in self._faults):
             return
         self._faults.append(fault)
@@ -82,7 +98,7 @@ class Job:
     def ask_for_verdict(
         self, group: "GroupHealth", question: protocol.Message, fallback: Fault
     ) -> None:
-        """The hub looks into it and sends a fault. If none comes, `fallback` is it."""
+        """Have the hub diagnose a timeout or mismatch. If it sends no fault, use `fallback`."""
         if self.control is None:
             self.apply(fallback)
             return
@@ -96,7 +112,7 @@ class Job:
         return [rank for rank, host in enumerate(self.hosts) if host == self.hosts[0]]
 
     def forget(self) -> None:
-        """In a forked child: let go, so that the parent's death still shows."""
+        """In a forked child: close the inherited socket, or it would hide the parent's death."""
         if self.control:
             self.control.sock.close()
             self.control = None
@@ -172,4 +188,4 @@ class Job:
                     group.receive(message)
 
     def _answer(self, question: protocol.Message, answer: protocol.Message) -> None:
-        self.send({"t": "answer", "inquiry": question["inquiry"], **answer})
+        self.send({"t": "answer", "query": question["query"], **answer})

@@ -7,8 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from anycomm._control.faults import name_ranks
-from anycomm._control.rendezvous_server import spans
+from anycomm._control.faults import name_ranks, spans
 from anycomm.harness.doctor import Diagnosis, majority
 
 _STYLES = {"passed": "green", "skipped": "dim", "failed": "bold red", "unavailable": "bold red"}
