@@ -21,7 +21,8 @@ from pathlib import Path
 import numpy as np
 
 import anycomm
-from anycomm._control.client import Control, HubProcess
+from anycomm._control.client import join_hub
+from anycomm._control.hub_process import HubProcess
 from anycomm._launch import spawn
 
 RANKS = 3
@@ -147,8 +148,8 @@ def hub_start_up(size):
             address = listener.getsockname()
         controls = []
         for rank in range(size):
-            controls.append(Control(stack.enter_context(socket.create_connection(address)), 60))
-            controls[-1].join(b"secret", rank, 60)
+            sock = stack.enter_context(socket.create_connection(address))
+            controls.append(join_hub(sock, b"secret", rank, size, 60))
             if rank == 0:
                 start = time.perf_counter()  # the hub's interpreter has started
         for rank, control in enumerate(controls):

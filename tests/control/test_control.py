@@ -4,15 +4,18 @@ import contextlib
 import json
 import resource
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anycomm import CommError
-from anycomm._control import protocol
-from anycomm._control.client import Control, HubProcess
+from anycomm._control import handshake, protocol
+from anycomm._control.client import Client, join_hub
 from anycomm._control.hub import Lane
+from anycomm._control.hub_process import HubProcess
 
 SECRET = b"the job's secret"
 fuzz = settings(max_examples=400, deadline=None, derandomize=True, database=None)
@@ -20,7 +23,7 @@ fuzz = settings(max_examples=400, deadline=None, derandomize=True, database=None
 
 class Job:
     def __init__(self, size):
-        self.stack = contextlib.ExitStack()
+        self.size, self.stack = size, contextlib.ExitStack()
         self.hub = HubProcess(SECRET, size, 60)
         with socket.create_server(("127.0.0.1", 0), backlog=size + 16) as listener:
             self.hub.add_listener(listener)
@@ -30,9 +33,7 @@ class Job:
         return self.stack.enter_context(socket.create_connection(self.address, timeout=20))
 
     def join(self, rank, secret=SECRET):
-        control = Control(self.connect(), 60)
-        control.join(secret, rank, 20)
-        return control
+        return join_hub(self.connect(), secret, rank, self.size, 60)
 
     def __enter__(self):
         return self
@@ -79,6 +80,9 @@ def test_strangers_are_turned_away_and_the_job_goes_on():
             (1 << 30).to_bytes(4, "big") + b"x" * 1000,
             protocol.encode({"t": "fault", "fault": ["lost", [0], "forged", False]}),
             protocol.encode({"t": "hello", "rank": 1, "proof": "\ud800"}),
+            protocol.encode(
+                {"t": "hello", "rank": 1, "size": 2, "host": "", "nonce": "", "proof": "\ud800"}
+            ),
         ):
             assert is_turned_away(job.connect(), data)
         job.connect()  # says nothing
@@ -89,13 +93,50 @@ def test_strangers_are_turned_away_and_the_job_goes_on():
 
 def test_a_rank_does_not_trust_a_hub_without_the_secret():
     ours, theirs = socket.socketpair()
-    with ours, theirs:
-        theirs.sendall(protocol.encode({"t": "challenge", "nonce": "n"}))
-        theirs.sendall(
-            protocol.encode({"t": "welcome", "proof": protocol.proof(b"guess", "hub", "n")})
-        )
+    guess = handshake.Credentials(handshake.HUB_TAG, 2, b"guess")
+    with ours, theirs, ThreadPoolExecutor() as pool:
+        joining, hub = pool.submit(join_hub, ours, SECRET, 1, 2, 20), Client(theirs)
+        hub.send(handshake.challenge(guess))
+        proof = handshake._proof(guess, "server", hub.expect(20)["nonce"])
+        hub.send({"t": "welcome", "proof": proof})
         with pytest.raises(CommError, match="turned away"):
-            Control(ours, 5).join(SECRET, 1, 5)
+            joining.result(20)
+
+
+def test_a_proof_holds_for_one_server_one_challenge_and_one_rank():
+    ours = handshake.Credentials("ours", 3, SECRET)
+    challenge = handshake.challenge(ours)
+    hello = handshake.hello(ours, challenge, 1, "")
+    handshake.check_welcome(ours, hello, handshake.welcome(ours, challenge, hello, ()))
+    for replay in (
+        (ours._replace(tag="theirs"), challenge, hello),
+        (ours, handshake.challenge(ours), hello),
+        (ours, challenge, {**hello, "rank": 2}),
+    ):
+        with pytest.raises(handshake.RefusedError, match="ANYCOMM_TOKEN"):
+            handshake.welcome(*replay, ())
+    assert "job's secret" not in repr(ours)
+
+
+WAIT = {"group": 0, "name": "recv", "number": 0, "text": "recv()"}
+TIMEOUT = {"t": "timeout", "group": 0, "wait": WAIT, "seconds": 1, "members": [0, 1]}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"t": "log"},
+        {"group": True},
+        {"seconds": "1"},
+        {"members": [0, None]},
+        {"wait": {}},
+        {"wait": {**WAIT, "peers": 1}},
+    ],
+)
+def test_a_wrong_field_is_named(change):
+    assert protocol.parse(TIMEOUT, protocol.Timeout) is TIMEOUT
+    with pytest.raises(protocol.WireError, match=f"{next(iter(change))!r} of a Timeout"):
+        protocol.parse({**TIMEOUT, **change}, protocol.Timeout)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +144,8 @@ def test_a_rank_does_not_trust_a_hub_without_the_secret():
     [
         (protocol.RANK_LIMIT + 1).to_bytes(4, "big"),
         protocol.encode({"t": "log", "group": 0, "lane": 99}),
+        protocol.encode({"t": "fault", "fault": ["lost", "all", "text", False]}),
+        protocol.encode({"t": "welcome", "proof": ""}),
     ],
 )
 def test_a_rank_that_breaks_the_protocol_is_named(data):
@@ -152,6 +195,21 @@ def test_any_bytes_give_messages_or_a_wire_error(parts, step):
     with contextlib.suppress(protocol.WireError):
         for message in decode(b"".join(parts), step):
             assert isinstance(message["t"], str)
+
+
+KINDS = [kind for kind in vars(protocol).values() if hasattr(kind, "__required_keys__")]
+
+
+@fuzz
+@given(st.sampled_from(KINDS), st.data())
+def test_any_fields_give_a_typed_message_or_a_wire_error(kind, data):
+    message = data.draw(
+        st.fixed_dictionaries({}, optional=dict.fromkeys(kind.__annotations__, values))
+    )
+    if tags := get_args(kind.__annotations__.get("t")):
+        message["t"] = tags[0]
+    with contextlib.suppress(protocol.WireError):
+        assert kind.__required_keys__ <= protocol.parse(message, kind).keys()
 
 
 @settings(fuzz, max_examples=100)

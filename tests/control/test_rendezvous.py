@@ -13,9 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from anycomm import CommError, CommTimeoutError, PeerLostError
-from anycomm._control import network, rendezvous, rendezvous_client
+from anycomm._control import handshake, meeting, network, protocol, rendezvous, sockets
+from anycomm._control.client import Client
 from anycomm._control.faults import spans
-from anycomm._control.rendezvous_server import Deadline, Rendezvous, RendezvousServer
+from anycomm._control.handshake import Credentials, RefusedError
+from anycomm._control.meeting import Deadline
+from anycomm._control.rendezvous_client import ServerAddress, wait_for_redirect
+from anycomm._control.rendezvous_server import RendezvousServer
 from anycomm.plugin import Launch
 
 
@@ -43,12 +47,12 @@ class Job:
         return self.futures[-1]
 
     def connect(self):
-        """A bare connection to the server, after its greeting."""
+        """A connection to the server, and its challenge."""
         limit = time.monotonic() + 30
         while time.monotonic() < limit:
             with contextlib.suppress(ConnectionRefusedError):
-                sock = rendezvous_client.connect_locally(rendezvous._socket_name(f"{self.name}/0"))
-                return sock, sock.recv(200).decode().split()
+                client = Client(sockets.connect_locally(meeting.socket_name(f"{self.name}/0")))
+                return client, client.expect(30)
             time.sleep(0.005)
         raise AssertionError("the server never opened")
 
@@ -108,9 +112,9 @@ def test_an_absent_rank_0_is_named(job):
 def test_a_rank_that_leaves_while_waiting_is_named_at_once(job):
     one = job(3)
     host = one.start(0, 600)
-    sock, (_, tag, nonce) = one.connect()
-    with sock:
-        sock.sendall(f"hello 2 3 host {Rendezvous('', tag, 3, b'').proof(nonce, 2)}\n".encode())
+    client, challenge = one.connect()
+    with client.sock:
+        client.authenticate(Credentials(challenge["tag"], 3, b""), challenge, 2, "host", 30)
     error = host.exception(30)
     assert (type(error), error.ranks) == (PeerLostError, (2,))
 
@@ -121,9 +125,10 @@ def test_strays_and_garbage_do_not_disturb_it(job):
     generator = random.Random(0)
     junk = [b"", b"\n", b"x" * 9000, b"hello 1 2 host proof\n", b"hello -1 x\n", b"timeout\n"]
     junk += [generator.randbytes(generator.randrange(99)) + b"\n" for _ in range(100)]
+    junk += [protocol.encode({"t": kind, "rank": 1}) for kind in ("hello", "expired", "bye")]
     with contextlib.ExitStack() as stack:
-        for data in junk + [b"hello"] * 100:  # more half-open connections than it keeps
-            stack.enter_context(one.connect()[0]).sendall(data)
+        for data in junk + [b"\0\0"] * 100:  # more half-open connections than it keeps
+            stack.enter_context(one.connect()[0].sock).sendall(data)
         assert_met(one.hub, [host, one.start(1)])
 
 
@@ -148,13 +153,16 @@ def test_a_token_is_demanded_and_never_sent(job, monkeypatch):
     host = one.start(0)
     answers = []
     for key in (b"", b"sesame"):
-        sock, (_, tag, nonce) = one.connect()
-        with sock:
-            proof, here = Rendezvous("", tag, 2, key).proof(nonce, 1), network.host_key()
-            sock.sendall(f"hello 1 2 {rendezvous.digest(here)} {proof}\n".encode())
-            answers.append(sock.recv(999).decode())
+        client, challenge = one.connect()
+        with client.sock:
+            credentials = Credentials(challenge["tag"], 2, key)
+            try:
+                client.authenticate(credentials, challenge, 1, meeting.this_host(), 30)
+                answers.append(client.expect(30))
+            except RefusedError as error:
+                answers.append(str(error))
     assert "ANYCOMM_TOKEN differs" in answers[0]
-    assert answers[1].split()[:3] == ["go", "-", "unix"]
+    assert [answers[1][field] for field in ("t", "secret", "host")] == ["redirect", None, None]
     assert host.result(30)[1] == b"sesame"
 
 
@@ -177,13 +185,36 @@ def test_a_group_meets_through_its_own_gather(job):
 
 
 def test_a_stranger_on_the_port_is_told_nothing_and_blamed():
-    meeting = Rendezvous(uuid.uuid4().hex, "tag", 2, b"")
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         port = stranger.getsockname()[1]
         with pytest.raises(CommTimeoutError, match=f"port 127.0.0.1:{port} is taken"):
-            rendezvous_client.wait_for_redirect(meeting, 1, ["127.0.0.1"], port, Deadline(1))
+            address = ServerAddress(uuid.uuid4().hex, ["127.0.0.1"], port)
+            wait_for_redirect(address, Credentials("tag", 2, b""), 1, Deadline(1))
         with stranger.accept()[0] as sock, pytest.raises(ConnectionResetError):
             sock.recv(1)
+
+
+def test_a_rank_does_not_follow_a_server_without_the_secret():
+    ours, name = Credentials("tag", 2, b"sesame"), uuid.uuid4().hex
+    with network.listen_locally(name) as listener, ThreadPoolExecutor() as pool:
+        listener.settimeout(30)
+        waiting = pool.submit(wait_for_redirect, ServerAddress(name, [], 0), ours, 1, Deadline(30))
+        with listener.accept()[0] as sock:
+            server = Client(sock)
+            server.send(handshake.challenge(ours))
+            server.send({"t": "welcome", "proof": server.expect(30)["proof"]})
+            with pytest.raises(CommError, match="does not have the job's secret"):
+                waiting.result(30)
+
+
+def test_rank_0s_failure_fits_in_an_address_record():
+    data = rendezvous._failure_record(CommError("no interface " + "é" * 2000))
+    assert len(data) <= rendezvous._RECORD_BYTES
+    with pytest.raises(CommError, match="on rank 0: no interface é") as caught:
+        rendezvous._read_record(data.ljust(rendezvous._RECORD_BYTES))
+    assert caught.value.ranks == (0,)
+    with pytest.raises(CommError, match="one version of anycomm"):
+        rendezvous._read_record(b"something else")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as a second user")
@@ -197,14 +228,14 @@ def test_other_users_are_refused_in_both_directions():
             os.seteuid(0)
 
     name = uuid.uuid4().hex
-    with contextlib.closing(RendezvousServer(Rendezvous(name, "tag", 2, b""))) as server:
+    with RendezvousServer(name, Credentials("tag", 2, b"")) as server:
         with as_nobody(), socket.socket(socket.AF_UNIX) as client:
             client.connect(f"\0{name}")
             os.seteuid(0)
             server.serve(5)
             assert client.recv(99) == b""
         with as_nobody(), pytest.raises(PermissionError):
-            rendezvous_client.connect_locally(name)
+            sockets.connect_locally(name)
 
 
 def test_only_attached_subnets_are_tried(monkeypatch):

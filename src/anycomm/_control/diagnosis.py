@@ -1,11 +1,13 @@
 """Builds a fault that names the ranks at fault, from what the ranks report to the hub."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from anycomm._control.faults import Fault, name_ranks
-from anycomm._control.protocol import Message
+from anycomm._control.protocol import CallDescription, RankState, Timeout, Wait
 
 MOST_LINES = 12
+
+States = Mapping[int, RankState]
 
 
 def _by_text(texts: dict[int, str]) -> list[str]:
@@ -19,13 +21,15 @@ def _by_text(texts: dict[int, str]) -> list[str]:
     return lines
 
 
-def loss(ranks: list[int], reason: str, statuses: dict[int, Message]) -> Fault:
+def loss(ranks: list[int], reason: str, statuses: States) -> Fault:
     """Ranks are gone. `statuses` holds each rank's latest report of its calls."""
     last = {rank: f"last reported {statuses[rank]['last']}" for rank in ranks if rank in statuses}
     return Fault("lost", ranks, "; ".join([f"{name_ranks(ranks)} {reason}", *_by_text(last)]))
 
 
-def mismatch(ranks: list[int], lane: int, number: int, answers: dict[int, Message]) -> Fault:
+def mismatch(
+    ranks: list[int], lane: int, number: int, answers: Mapping[int, CallDescription]
+) -> Fault:
     """The ranks' calls with this number differ. Those outside the majority are at fault."""
     calls = {rank: answer for rank, answer in sorted(answers.items()) if "call" in answer}
     texts = {rank: calls.get(rank, {}).get("call", "(its call is not known)") for rank in ranks}
@@ -35,7 +39,7 @@ def mismatch(ranks: list[int], lane: int, number: int, answers: dict[int, Messag
         what = f"message {number + 1} from rank {ranks[0]} to rank {ranks[1]}"
     early = all(answer["early"] for answer in answers.values())
     late = "" if early else f". Results since {what} are invalid."
-    if refusals := {rank: call["refusal"] for rank, call in calls.items() if call["refusal"]}:
+    if refusals := {rank: why for rank, call in calls.items() if (why := call["refusal"])}:
         first = min(refusals)
         text = f"{name_ranks(refusals)} could not make {what}, {texts[first]}{late}"
         return Fault("remote", list(refusals), f"{text}\n{refusals[first]}", unsettled=True)
@@ -54,16 +58,16 @@ class Stall:
 
     def __init__(
         self,
-        answers: dict[int, Message],
-        statuses: dict[int, Message],
-        awaited: Callable[[Message, dict[int, Message]], list[int]],
+        answers: States,
+        statuses: States,
+        awaited: Callable[[Wait, States], list[int]],
     ) -> None:
         self._answers = answers
         self._states = {**statuses, **answers}
         self._awaited = awaited
         self._known: dict[object, list[int]] = {}
 
-    def _awaits(self, rank: int, wait: Message | None) -> list[int]:
+    def _awaits(self, rank: int, wait: Wait | None) -> list[int]:
         if wait is None:
             return []
         key = (wait["group"], wait["name"], wait["number"], *wait.get("peers", ()))
@@ -81,7 +85,7 @@ class Stall:
             return f"waiting in {wait['text']}" + (f" for {name_ranks(awaits)}" if awaits else "")
         return f"busy outside anycomm; last made {last}"
 
-    def fault(self, rank: int, report: Message) -> Fault:
+    def fault(self, rank: int, report: Timeout) -> Fault:
         wait = report["wait"]
         missing = self._awaits(rank, wait)
         # Search the graph of waits breadth first. `reached` maps a rank to one that waits for it.

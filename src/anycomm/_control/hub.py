@@ -7,9 +7,9 @@ import binascii
 import itertools
 from collections.abc import Callable, Iterable
 
-from anycomm._control import diagnosis
+from anycomm._control import diagnosis, protocol
 from anycomm._control.faults import Fault, name_ranks
-from anycomm._control.protocol import Message
+from anycomm._control.protocol import Answer, Message, Outgoing
 
 ANSWER_SECONDS = 0.5
 """How long ranks get to answer a query."""
@@ -17,6 +17,20 @@ STRAGGLER_SECONDS = 2.0
 """How long a mismatch waits for the slower ranks' calls, so that its error can show them all."""
 BATCH_SECONDS = 0.05
 """Ranks that start to close within this time are announced in one message."""
+
+_ACCEPTED: dict[str, type] = {
+    "answer": Answer,
+    "status": protocol.Status,
+    "fault": protocol.FaultNotice,
+    "dump": protocol.Dump,
+    "open": protocol.Open,
+    "gather": protocol.Gather,
+    "log": protocol.Log,
+    "differs": protocol.Differs,
+    "timeout": protocol.Timeout,
+    "closing": protocol.Closing,
+    "closed": protocol.Closed,
+}
 
 
 class Lane:
@@ -61,7 +75,7 @@ class Group:
         self.id, self.members = id, members
         self.gathered: dict[int, str] = {}
         self.lanes: dict[int, Lane] = {}
-        self.closing: dict[int, Message] = {}
+        self.closing: dict[int, protocol.Closing] = {}
         self.closed: set[int] = set()
         self.unannounced: list[int] = []
         self.failing = False  # a fault has been sent, or is being diagnosed
@@ -77,22 +91,22 @@ class Hub:
     def __init__(
         self,
         size: int,
-        send: Callable[[Iterable[int], Message], None],
+        send: Callable[[Iterable[int], Outgoing], None],
         later: Callable[[float, Callable[[], None]], None],
     ) -> None:
         self._send, self._later = send, later
         self._groups = {0: Group(0, list(range(size)))}
         self._present: set[int] = set()
-        self._statuses: dict[int, Message] = {}
+        self._statuses: dict[int, protocol.Status] = {}
         self._faults: list[Fault] = []
         self._losses: dict[str, list[int]] = {}
-        self._queries: dict[int, Callable[[int, Message], None]] = {}
+        self._queries: dict[int, Callable[[int, Answer], None]] = {}
         self._numbers = itertools.count()
 
     def joined(self, rank: int) -> None:
         self._present.add(rank)
         for fault in self._faults:
-            self._send([rank], {"t": "fault", "fault": fault})
+            self._send([rank], protocol.FaultNotice(t="fault", fault=fault))
 
     def left(self, rank: int, reason: str | None) -> None:
         self._present.discard(rank)
@@ -111,6 +125,10 @@ class Hub:
         self._losses.setdefault(reason, []).extend(ranks)
 
     def receive(self, rank: int, message: Message) -> None:
+        """Check a message, and pass it to the `_on_` method for its type."""
+        if message["t"] not in _ACCEPTED:
+            raise protocol.WireError(f"a rank can't send a message of type {message['t'][:40]!r}")
+        protocol.parse(message, _ACCEPTED[message["t"]])
         handler = getattr(self, f"_on_{message['t']}")
         if "group" not in message:
             handler(rank, message)
@@ -124,59 +142,60 @@ class Hub:
         culprits = set(fault.ranks)
         for group in self._groups.values():
             group.failing |= not culprits.isdisjoint(group.members)
-        self._send(self._present, {"t": "fault", "fault": fault})
+        self._send(self._present, protocol.FaultNotice(t="fault", fault=fault))
 
     def _query(
         self,
         ranks: Iterable[int],
-        question: Message,
-        diagnose: Callable[[dict[int, Message]], Fault],
+        question: protocol.StateQuery | protocol.CallQuery,
+        diagnose: Callable[[dict[int, Answer]], Fault],
     ) -> None:
         """Question ranks, and send the fault that `diagnose` makes of the timely answers."""
-        number, asked = next(self._numbers), self._present.intersection(ranks)
-        answers: dict[int, Message] = {}
+        number, asked = question["query"], self._present.intersection(ranks)
+        answers: dict[int, Answer] = {}
 
         def conclude() -> None:
             if self._queries.pop(number, None):
                 self._fail(diagnose(answers))
 
-        def record(rank: int, answer: Message) -> None:
+        def record(rank: int, answer: Answer) -> None:
             answers[rank] = answer
             if len(answers) == len(asked):
                 conclude()
 
         self._queries[number] = record
-        self._send(asked, {**question, "query": number})
+        self._send(asked, question)
         self._later(ANSWER_SECONDS, conclude)
 
-    def _on_answer(self, rank: int, message: Message) -> None:
+    def _on_answer(self, rank: int, message: Answer) -> None:
         if record := self._queries.get(message["query"]):
             record(rank, message)
 
-    def _on_status(self, rank: int, message: Message) -> None:
+    def _on_status(self, rank: int, message: protocol.Status) -> None:
         self._statuses[rank] = message
 
-    def _on_fault(self, rank: int, message: Message) -> None:
+    def _on_fault(self, rank: int, message: protocol.FaultNotice) -> None:
         self._fail(Fault(*message["fault"]))
 
-    def _on_dump(self, rank: int, message: Message) -> None:
+    def _on_dump(self, rank: int, message: protocol.Dump) -> None:
         self._send(self._present, message)
 
-    def _on_open(self, rank: int, message: Message) -> None:
+    def _on_open(self, rank: int, message: protocol.Open) -> None:
         if message["id"] not in self._groups:
             self._groups[message["id"]] = Group(message["id"], message["members"])
 
-    def _on_gather(self, rank: int, message: Message, group: Group) -> None:
+    def _on_gather(self, rank: int, message: protocol.Gather, group: Group) -> None:
         group.gathered[rank] = message["value"]
         if len(group.gathered) == len(group.members):
-            # Ranks mostly give equal values; sending each once keeps the answer small.
             values: dict[str, int] = {}
             index = [values.setdefault(group.gathered[peer], len(values)) for peer in group.members]
             group.gathered = {}
-            answer = {"t": "gathered", "group": group.id, "values": list(values), "index": index}
+            answer = protocol.Gathered(
+                t="gathered", group=group.id, values=list(values), index=index
+            )
             self._send(group.members, answer)
 
-    def _on_log(self, rank: int, message: Message, group: Group) -> None:
+    def _on_log(self, rank: int, message: protocol.Log, group: Group) -> None:
         number = message["lane"]
         if number not in group.lanes:
             group.lanes[number] = Lane(group.ranks_of(number))
@@ -184,41 +203,49 @@ class Hub:
         verified, differed = lane.verified, lane.differs
         lane.add(rank, binascii.a2b_base64(message["signatures"]))
         if lane.verified > verified:
-            notice = {"t": "verified", "group": group.id, "lane": number, "count": lane.verified}
+            notice = protocol.Verified(
+                t="verified", group=group.id, lane=number, count=lane.verified
+            )
             self._send(lane.counts, notice)
         if lane.differs is None:
             return
 
         def compare() -> None:
-            self._on_differs(rank, {"lane": number, "number": lane.differs}, group)
+            assert lane.differs is not None
+            self._diagnose_mismatch(group, number, lane.differs)
 
         if min(lane.counts.values()) > lane.differs:
             compare()
         elif differed is None:
             self._later(STRAGGLER_SECONDS, compare)
 
-    def _on_differs(self, rank: int, message: Message, group: Group) -> None:
+    def _on_differs(self, rank: int, message: protocol.Differs, group: Group) -> None:
+        self._diagnose_mismatch(group, message["lane"], message["number"])
+
+    def _diagnose_mismatch(self, group: Group, lane: int, number: int) -> None:
         if group.failing:
             return
         group.failing = True
-        lane, number = message["lane"], message["number"]
         ranks = group.ranks_of(lane)
-        question = {"t": "describe", "about": group.id, "lane": lane, "number": number}
+        question = protocol.CallQuery(
+            t="describe", query=next(self._numbers), group=group.id, lane=lane, number=number
+        )
         self._query(
             ranks, question, lambda answers: diagnosis.mismatch(ranks, lane, number, answers)
         )
 
-    def _on_timeout(self, rank: int, message: Message, group: Group) -> None:
+    def _on_timeout(self, rank: int, message: protocol.Timeout, group: Group) -> None:
         if group.failing:
             return
         group.failing = True
 
-        def diagnose(answers: dict[int, Message]) -> Fault:
+        def diagnose(answers: dict[int, Answer]) -> Fault:
             return diagnosis.Stall(answers, self._statuses, self._awaited).fault(rank, message)
 
-        self._query(self._present, {"t": "state"}, diagnose)
+        question = protocol.StateQuery(t="state", query=next(self._numbers))
+        self._query(self._present, question, diagnose)
 
-    def _awaited(self, wait: Message, states: dict[int, Message]) -> list[int]:
+    def _awaited(self, wait: protocol.Wait, states: diagnosis.States) -> list[int]:
         """The ranks that a wait can't end without."""
         group = self._groups.get(wait["group"])
         if group is None or "peers" in wait:
@@ -236,21 +263,21 @@ class Hub:
             if states.get(rank, {}).get("counts", {}).get(key, 0) <= wait["number"]
         ]
 
-    def _on_closing(self, rank: int, message: Message, group: Group) -> None:
+    def _on_closing(self, rank: int, message: protocol.Closing, group: Group) -> None:
         """Pass on a closing rank's call counts, so a peer that waits for a later call can fail."""
 
         def announce() -> None:
             ranks, group.unannounced = group.unannounced, []
             if staying := [peer for peer in group.members if peer not in group.closed]:
-                counts = [[peer, group.closing[peer]] for peer in ranks]
-                self._send(staying, {"t": "departed", "group": group.id, "ranks": counts})
+                counts = [(peer, group.closing[peer]) for peer in ranks]
+                self._send(staying, protocol.Departed(t="departed", group=group.id, ranks=counts))
 
         group.closing[rank] = message
         if not group.unannounced:
             self._later(BATCH_SECONDS, announce)
         group.unannounced.append(rank)
 
-    def _on_closed(self, rank: int, message: Message, group: Group) -> None:
+    def _on_closed(self, rank: int, message: protocol.Closed, group: Group) -> None:
         group.closed.add(rank)
         if len(group.closed) < len(group.members) or group.failing:
             return
@@ -261,4 +288,4 @@ class Hub:
             self._fail(Fault("lost", early, text, unsettled=True))
         else:
             del self._groups[group.id]
-            self._send(group.members, {"t": "closed", "group": group.id})
+            self._send(group.members, protocol.Closed(t="closed", group=group.id))

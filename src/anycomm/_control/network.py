@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Iterable
 
+from anycomm._control.sockets import is_own_user as is_own_user
 from anycomm._errors import CommError
 
 Address = ipaddress.IPv4Interface | ipaddress.IPv6Interface
@@ -123,12 +124,6 @@ def listen(host: str | None, port: int) -> socket.socket:
 def listen_locally(name: str) -> socket.socket:
     """A listener in the abstract namespace, which leaves no file behind."""
     return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
-
-
-def is_own_user(sock: socket.socket) -> bool:
-    """Whether a unix socket's peer runs as this user: abstract names have no permissions."""
-    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return int.from_bytes(credentials[4:8], sys.byteorder) == os.geteuid()
 
 
 def _choices() -> str:

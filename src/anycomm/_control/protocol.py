@@ -1,26 +1,251 @@
-"""The control connection's framing and proofs: bounded JSON objects, and nothing is unpickled."""
+"""Every message of the control plane, and their framing.
 
-import hmac
+A frame is a 4-byte length and a JSON object whose "t" gives its type. Nothing is unpickled.
+The rendezvous and the hub use the same frames, and begin with the same handshake.
+"""
+
+import functools
 import json
-import socket
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from types import UnionType
+from typing import Any, Literal, Required, TypedDict, TypeVar, Union, cast, get_args, get_origin
 
 Message = dict[str, Any]
+"""A message whose fields have not been checked. `parse` gives it one of the types below."""
+Outgoing = Mapping[str, object]
+"""A `Message`, or any of the types below."""
 
+T = TypeVar("T")
+
+VERSION = 2
+
+# The most bytes in a frame: from a peer that has proved nothing, from a rank, and to a rank.
 HANDSHAKE_LIMIT = 512
 RANK_LIMIT = 4 << 20
 HUB_LIMIT = 256 << 20
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+# The handshake. The server speaks first, so another program on its port is sent nothing.
+
+
+class Challenge(TypedDict):
+    t: Literal["challenge"]
+    version: int
+    tag: str
+    nonce: str
+
+
+class Hello(TypedDict):
+    t: Literal["hello"]
+    rank: int
+    size: int
+    host: str
+    nonce: str
+    proof: str
+
+
+class Welcome(TypedDict):
+    t: Literal["welcome"]
+    proof: str
+
+
+class Refused(TypedDict):
+    t: Literal["refused"]
+    reason: str
+
+
+class Bye(TypedDict):
+    """A rank leaves on purpose. A connection that ends without this is a lost rank."""
+
+    t: Literal["bye"]
+
+
+# The rendezvous
+
+
+class AddressRecord(TypedDict):
+    """Where rank 0's rendezvous server is. It travels by the launcher or the adopted group."""
+
+    t: Literal["address"]
+    tag: str
+    secret: str | None  # in hex; None if it is ANYCOMM_TOKEN, which is never sent
+    port: int  # 0 if all ranks are on one host
+    host_name: str
+    addresses: list[str]
+
+
+class Expired(TypedDict):
+    """A waiting rank's deadline has passed, and it asks who is missing."""
+
+    t: Literal["expired"]
+
+
+class Redirect(TypedDict):
+    """All ranks have arrived, and are to connect to the hub."""
+
+    t: Literal["redirect"]
+    secret: str | None  # in hex; None if the ranks already share one
+    place: str | int  # an abstract socket's name, or a TCP port
+    host: str | None  # for a port; None for the address at which this rank reached rank 0
+
+
+class Failed(TypedDict):
+    """Rank 0's init failed with this error."""
+
+    t: Literal["failed"]
+    error: str
+    ranks: list[int]
+    text: str
+
+
+# From a rank to the hub. Ranks are numbered as `init` or `adopt` did, unless a field says
+# otherwise. `group` is a communicator's key, and is 0 for the one that they returned.
+
+
+class Open(TypedDict):
+    t: Literal["open"]
+    id: int
+    members: list[int]
+
+
+class Gather(TypedDict):
+    t: Literal["gather"]
+    group: int
+    value: str
+
+
+class Log(TypedDict):
+    t: Literal["log"]
+    group: int
+    lane: int
+    signatures: str  # in base64
+
+
+class Differs(TypedDict):
+    t: Literal["differs"]
+    group: int
+    lane: int
+    number: int
+
+
+class Wait(TypedDict, total=False):
+    """A call that a rank is blocked in. Only a send or a receive has `peers`."""
+
+    group: Required[int]
+    name: Required[str]
+    number: Required[int]
+    text: Required[str]
+    peers: list[int]
+
+
+class Timeout(TypedDict):
+    t: Literal["timeout"]
+    group: int
+    wait: Wait
+    seconds: float
+    members: list[int]
+
+
+class Closing(TypedDict):
+    """The rank will make no more calls."""
+
+    t: Literal["closing"]
+    group: int
+    rank: int  # in the group, as are the peers below
+    collectives: int
+    messages: list[tuple[int, int, int]]  # peer, sent, received
+
+
+class RankState(TypedDict, total=False):
+    last: str
+    counts: dict[str, int]  # of collectives, by group
+    wait: Wait | None
+
+
+class CallDescription(TypedDict, total=False):
+    """It has only `early` if the rank no longer knows the call."""
+
+    early: bool  # whether the mismatch was found before data moved
+    call: str
+    signature: int
+    refusal: str | None
+
+
+class Status(RankState):
+    t: Literal["status"]
+
+
+class Answer(RankState, CallDescription):
+    t: Literal["answer"]
+    query: int
+
+
+# In both directions: a rank sends it, and the hub sends it to all.
+
+
+class FaultNotice(TypedDict):
+    t: Literal["fault"]
+    fault: tuple[str, list[int], str, bool]  # the fields of a Fault
+
+
+class Dump(TypedDict):
+    t: Literal["dump"]
+
+
+class Closed(TypedDict):
+    """The hub sends it once every member has."""
+
+    t: Literal["closed"]
+    group: int
+
+
+# From the hub to a rank
+
+
+class Gathered(TypedDict):
+    """Member i gave `values[index[i]]`. Most give equal values, so this keeps the answer small."""
+
+    t: Literal["gathered"]
+    group: int
+    values: list[str]
+    index: list[int]
+
+
+class Verified(TypedDict):
+    t: Literal["verified"]
+    group: int
+    lane: int
+    count: int
+
+
+class Departed(TypedDict):
+    t: Literal["departed"]
+    group: int
+    ranks: list[tuple[int, Closing]]
+
+
+class StateQuery(TypedDict):
+    t: Literal["state"]
+    query: int
+
+
+class CallQuery(TypedDict):
+    t: Literal["describe"]
+    query: int
+    group: int
+    lane: int
+    number: int
 
 
 class WireError(Exception):
-    """The peer sent something that is not a message."""
+    """The peer sent something that the protocol doesn't allow."""
 
 
-def encode(message: Message) -> bytes:
-    body = _encode(message).encode()
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def encode(message: Outgoing) -> bytes:
+    body = _to_json(message).encode()
     return len(body).to_bytes(4, "big") + body
 
 
@@ -32,6 +257,7 @@ class Decoder:
         self._data = bytearray()
 
     def feed(self, data: bytes) -> Iterator[Message]:
+        """Decodes one message at a time, so `limit` may change between two, and keeps the rest."""
         self._data += data
         while len(self._data) >= 4:
             length = int.from_bytes(self._data[:4], "big")
@@ -50,27 +276,51 @@ class Decoder:
             yield message
 
 
-def proof(secret: bytes, speaker: object, nonce: object) -> str:
-    """Shows that `speaker`, a rank or the hub, has the secret, to the side that chose `nonce`."""
-    return hmac.new(secret, ascii((speaker, nonce)).encode(), "sha256").hexdigest()
+def parse(message: Message, kind: type[T]) -> T:
+    """The same message, once its fields are known to be those of `kind`. Others are ignored."""
+    if (field := _bad_field(message, kind)) is not None:
+        raise WireError(f"the field {field!r} of a {kind.__name__} message is missing or wrong")
+    return cast(T, message)
 
 
-def proves(offered: object, secret: bytes, speaker: object, nonce: object) -> bool:
-    expected = proof(secret, speaker, nonce)
-    return isinstance(offered, str) and offered.isascii() and hmac.compare_digest(offered, expected)
+_Test = Callable[[Any], bool]
 
 
-def watch_link(sock: socket.socket, patience: float) -> None:
-    """Have the kernel notice a cut link. Its peer's kernel answers, however busy the process is."""
-    if sock.family == socket.AF_UNIX:
-        return
-    interval = max(1, int(patience / 4))
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(patience * 1000))
+def _bad_field(value: Message, kind: Any) -> str | None:
+    for name, required, test in _fields(kind):
+        if not (test(value[name]) if name in value else not required):
+            return name
+    return None
 
 
-def link_patience(timeout: float) -> float:
-    return min(max(timeout / 2, 2.0), 60.0)
+@functools.cache
+def _fields(kind: Any) -> list[tuple[str, bool, _Test]]:
+    hints = kind.__annotations__.items()
+    return [(name, name in kind.__required_keys__, _test_for(hint)) for name, hint in hints]
+
+
+def _test_for(hint: Any) -> _Test:
+    """Whether a value that came from JSON has this type."""
+    origin: object = get_origin(hint)
+    if origin is Literal:
+        allowed = get_args(hint)
+        return lambda value: value in allowed
+    parts = [_test_for(part) for part in get_args(hint)]
+    if origin is Required:
+        return parts[0]
+    if origin in (Union, UnionType):
+        return lambda value: any(part(value) for part in parts)
+    if origin is list:
+        return lambda value: type(value) is list and all(map(parts[0], value))
+    if origin is dict:
+        return lambda value: type(value) is dict and all(map(parts[1], value.values()))
+    if origin is tuple:
+        return lambda value: (
+            type(value) is list
+            and len(value) == len(parts)
+            and all(part(item) for part, item in zip(parts, value, strict=True))
+        )
+    if hasattr(hint, "__required_keys__"):
+        return lambda value: type(value) is dict and _bad_field(value, hint) is None
+    types = (int, float) if hint is float else (hint,)
+    return lambda value: type(value) in types

@@ -1,24 +1,22 @@
-"""Gets every rank a connection to the hub that rank 0 starts, and the job's secret.
+"""Gets every rank a connection to the hub on rank 0's host, and the secret to prove there.
 
 All ranks first gather at rank 0's rendezvous server. On its host that is an abstract unix
 socket. From other hosts it is the port that the user named or, where the launcher or an adopted
-group can broadcast, any free one.
+group can broadcast an address record, any free one.
 """
 
 import itertools
 import os
 import socket
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from anycomm._control import network, rendezvous_client
-from anycomm._control.rendezvous_server import (
-    Deadline,
-    Rendezvous,
-    RendezvousServer,
-    digest,
-    send_line,
-)
+from anycomm._control import meeting, network, protocol, sockets
+from anycomm._control.handshake import Credentials
+from anycomm._control.meeting import Deadline
+from anycomm._control.protocol import AddressRecord, Redirect
+from anycomm._control.rendezvous_client import ServerAddress, wait_for_redirect
+from anycomm._control.rendezvous_server import RendezvousServer
 from anycomm._errors import CommError, PeerLostError
 from anycomm.plugin._hooks import Broadcast, Launch
 from anycomm.plugin._registry import registry
@@ -29,16 +27,23 @@ class Hub(Protocol):
 
 
 StartHub = Callable[[bytes], Hub]
-Meeting = tuple[socket.socket, bytes]
+
+
+class Met(NamedTuple):
+    sock: socket.socket
+    """Connected to the hub. The handshake is still to be made."""
+    secret: bytes
+
 
 _RECORD_BYTES = 1024
-_PORT_PATIENCE = 3.0
+_PORT_SECONDS = 3.0
+"""How long a port that other hosts need may stay taken before init gives up."""
 
 _inits = itertools.count()
 
 
-def meet(launch: Launch, start_hub: StartHub, timeout: float) -> Meeting:
-    """This rank's socket to the hub, and the secret. Collective over the launcher's ranks."""
+def meet(launch: Launch, start_hub: StartHub, timeout: float) -> Met:
+    """Collective over the launcher's ranks."""
     number, deadline = next(_inits), Deadline(timeout)
     named = bool(os.environ.get("ANYCOMM_ADDR"))
     several_hosts = launch.local_size not in (None, launch.size)
@@ -63,14 +68,18 @@ def meet(launch: Launch, start_hub: StartHub, timeout: float) -> Meeting:
             "this job spans hosts, but nothing says where its ranks meet: set ANYCOMM_ADDR="
             "host:port to rank 0's on every rank or, under mpirun, install mpi4py"
         )
-    name = _socket_name(f"{launch.job}/{number}")
-    # Hosts may spell the address differently, and count restarts differently.
+    name = meeting.socket_name(f"{launch.job}/{number}")
+    # Other launchers' job names hold an address or a restart count, which may differ by host.
     job = launch.job if launch.launcher in ("slurm", "openmpi", "anycomm") else ""
-    meeting = Rendezvous(name, digest(f"{job}/{number}"), launch.size, _token())
+    credentials = Credentials(meeting.digest(f"{job}/{number}"), launch.size, _token())
     if launch.rank != 0:
         hosts, port = ([address[0]], address[1]) if address else ([], 0)
-        return _join(meeting, launch.rank, hosts, port, deadline, hint)
-    return _serve(meeting, start_hub, deadline, address=address, needed=several_hosts, hint=hint)
+        return _join(ServerAddress(name, hosts, port, hint), credentials, launch.rank, deadline)
+    with RendezvousServer(name, credentials, hint) as server:
+        secret = credentials.secret or os.urandom(32)
+        hub = start_hub(secret)
+        _wait_for_all(server, deadline, address, needed=several_hosts)
+        return _redirect(server, hub, secret, deadline)
 
 
 def meet_through(
@@ -79,104 +88,105 @@ def meet_through(
     size: int,
     start_hub: StartHub,
     timeout: float,
-) -> Meeting:
-    """Likewise among the members of a group that can already gather bytes of equal length."""
+) -> Met:
+    """Collective over the members of a group that can already gather bytes of equal length."""
     deadline = Deadline(timeout)
-    one_host = len(set(all_gather(digest(network.host_key()).encode()))) == 1
+    one_host = len(set(all_gather(meeting.this_host().encode()))) == 1
     launch = Launch("none", rank, size, None, size if one_host else None, None, "")
 
-    def share(record: bytes | None) -> bytes:
+    def broadcast(record: bytes | None) -> bytes:
         return all_gather((record or b"").ljust(_RECORD_BYTES))[0]
 
-    return _meet_by_record(share, launch, start_hub, deadline)
+    return _meet_by_record(broadcast, launch, start_hub, deadline)
 
 
 def _token() -> bytes:
     return os.fsencode(os.environ.get("ANYCOMM_TOKEN", ""))
 
 
-def _socket_name(identity: str) -> str:
-    return f"anycomm-server-{os.geteuid()}-{digest(identity)}"
-
-
 def _meet_by_record(
-    share: Callable[[bytes | None], bytes], launch: Launch, start_hub: StartHub, deadline: Deadline
-) -> Meeting:
-    """Rank 0 opens its server on a free port and hands round a record that says where."""
+    broadcast: Callable[[bytes | None], bytes],
+    launch: Launch,
+    start_hub: StartHub,
+    deadline: Deadline,
+) -> Met:
+    """Rank 0 listens on a free port, and broadcasts an address record that says where."""
     if launch.rank != 0:
-        words = share(None).decode().split()
-        if words[0] == "error":
-            raise CommError(f"on rank 0: {' '.join(words[1:])}", [0])
-        tag, secret, port, host_name, *addresses = words
-        key = _token() if secret == "-" else bytes.fromhex(secret)
-        hosts = []
-        if int(port):
-            given = [launch.address[0]] if launch.address else []
-            hosts = [*given, *network.neighbours(addresses), host_name]
-        meeting = Rendezvous(_socket_name(tag), tag, launch.size, key)
-        hint = "set ANYCOMM_ADDR=host:port if rank 0 has another address" if hosts else ""
-        return _join(meeting, launch.rank, hosts, int(port), deadline, hint)
+        record = _read_record(broadcast(None))
+        secret = _token() if record["secret"] is None else bytes.fromhex(record["secret"])
+        credentials = Credentials(record["tag"], launch.size, secret)
+        return _join(_address_in(record, launch), credentials, launch.rank, deadline)
 
-    tag = os.urandom(16).hex()
-    meeting = Rendezvous(_socket_name(tag), tag, launch.size, _token() or os.urandom(32))
-
-    def announce(server: RendezvousServer) -> None:
+    tag, secret = os.urandom(16).hex(), _token() or os.urandom(32)
+    with RendezvousServer(
+        meeting.socket_name(tag), Credentials(tag, launch.size, secret)
+    ) as server:
+        hub = start_hub(secret)
         port, addresses = 0, []
         try:
             if launch.local_size != launch.size:
                 addresses = network.own_addresses()[:16]
                 listener = network.listen(None, 0)
-                server.open(listener)
+                server.listen(listener)
                 port = listener.getsockname()[1]
         except (CommError, OSError) as error:
-            share(f"error {error}".encode()[:_RECORD_BYTES])
+            broadcast(_failure_record(error))
             raise
-        secret = "-" if _token() else meeting.key.hex()
-        share(" ".join([tag, secret, str(port), socket.gethostname(), *addresses]).encode())
+        record = AddressRecord(
+            t="address",
+            tag=tag,
+            secret=None if _token() else secret.hex(),
+            port=port,
+            host_name=socket.gethostname(),
+            addresses=addresses,
+        )
+        broadcast(protocol.encode(record))
+        _wait_for_all(server, deadline)
+        return _redirect(server, hub, secret, deadline)
 
-    return _serve(meeting, start_hub, deadline, announce=announce)
+
+def _failure_record(error: Exception) -> bytes:
+    """What rank 0 broadcasts if it has no address to give, cut to the size of a record."""
+    message = meeting.to_message(CommError(f"on rank 0: {error}"[:_RECORD_BYTES], [0]))
+    while len(data := protocol.encode(message)) > _RECORD_BYTES:
+        message["text"] = message["text"][:-16]
+    return data
 
 
-def _serve(
-    meeting: Rendezvous,
-    start_hub: StartHub,
+def _read_record(data: bytes) -> AddressRecord:
+    try:
+        message = next(protocol.Decoder(_RECORD_BYTES).feed(data), {})
+        if message.get("t") == "failed":
+            raise meeting.to_error(protocol.parse(message, protocol.Failed))
+        return protocol.parse(message, AddressRecord)
+    except protocol.WireError as error:
+        text = f"rank 0's address can't be read ({error}); use one version of anycomm on all ranks"
+        raise CommError(text, [0]) from None
+
+
+def _address_in(record: AddressRecord, launch: Launch) -> ServerAddress:
+    name = meeting.socket_name(record["tag"])
+    if not record["port"]:
+        return ServerAddress(name, [], 0)
+    given = [launch.address[0]] if launch.address else []
+    hosts = [*given, *network.neighbours(record["addresses"]), record["host_name"]]
+    hint = "set ANYCOMM_ADDR=host:port if rank 0 has another address"
+    return ServerAddress(name, hosts, record["port"], hint)
+
+
+def _wait_for_all(
+    server: RendezvousServer,
     deadline: Deadline,
-    *,
-    announce: Callable[[RendezvousServer], None] | None = None,
     address: tuple[str, int] | None = None,
     needed: bool = False,
-    hint: str = "",
-) -> Meeting:
-    secret = meeting.key or os.urandom(32)
-    server = RendezvousServer(meeting)
-    server.hint = hint
-    try:
-        hub = start_hub(secret)
-        name = f"anycomm-hub-{os.urandom(16).hex()}"
-        with network.listen_locally(name) as listener:
-            hub.add_listener(listener)
-        if announce:
-            announce(server)
-        _gather(server, address, needed, deadline)
-        server.stop_listening()
-        sock = _redirect(server, hub, name, "-" if meeting.key else secret.hex(), deadline)
-    except BaseException as error:
-        server.close(error)
-        raise
-    server.close()
-    return sock, secret
-
-
-def _gather(
-    server: RendezvousServer, address: tuple[str, int] | None, needed: bool, deadline: Deadline
 ) -> None:
-    """Wait for all ranks. A taken port is fatal only if some rank is known to need it."""
+    """Listen on `address` too, once it is free. A taken port is fatal only if it is `needed`."""
     while True:
         if address:
             server.hint = _open_port(server, *address)
             if not server.hint:
                 address = None
-            elif needed and (deadline.spent() > _PORT_PATIENCE or not deadline.left()):
+            elif needed and (deadline.spent() > _PORT_SECONDS or not deadline.left()):
                 raise CommError(server.hint, [0])
             else:
                 deadline.notice(0, server.hint)
@@ -191,7 +201,7 @@ def _open_port(server: RendezvousServer, host: str, port: int) -> str:
     # A name may resolve to loopback here and not elsewhere, so only a number narrows the listener.
     own = [str(address.ip) for _, address in network.interfaces() if not address.ip.is_loopback]
     try:
-        server.open(network.listen(host if host in own else None, port))
+        server.listen(network.listen(host if host in own else None, port))
     except OSError as error:
         state = "needs privileges" if isinstance(error, PermissionError) else "is taken"
         return (
@@ -202,51 +212,46 @@ def _open_port(server: RendezvousServer, host: str, port: int) -> str:
     return ""
 
 
-def _redirect(
-    server: RendezvousServer, hub: Hub, name: str, secret: str, deadline: Deadline
-) -> socket.socket:
-    """Send everyone on to the hub, and go there too."""
-    here = digest(network.host_key())
-    arrived = server.arrived.values()
-    if all(pending.host == here for pending in arrived):
-        place = ["unix", name]
+def _redirect(server: RendezvousServer, hub: Hub, secret: bytes, deadline: Deadline) -> Met:
+    """Give the hub a listener that all ranks can reach, send them there, and connect too."""
+    remote, used = server.remote_ranks(), server.addresses_used()
+    routed = [rank for rank in used if rank in remote]
+    place: str | int
+    if remote:
+        # A rank's address on this connection is the one it gives to backends. So ranks on this
+        # host connect to the address that other hosts used, not to loopback.
+        host = used[routed[0]] if routed else "127.0.0.1"
+        listener = network.listen(host if set(used.values()) <= {host} else None, 0)
+        place = listener.getsockname()[1]
     else:
-        # Ranks on this host use the address that the others did, and so learn their own.
-        used = [via for pending in arrived if pending.host != here and (via := pending.via())]
-        address = used[0] if used else "127.0.0.1"
-        ways_in = {address, *filter(None, (pending.via() for pending in arrived))}
-        with network.listen(address if len(ways_in) == 1 else None, 0) as listener:
-            hub.add_listener(listener)
-            place = [address, str(listener.getsockname()[1])]
-    for pending in arrived:
-        remote = pending.host != here and pending.via()
-        send_line(pending.sock, f"go {secret} {'same' if remote else place[0]} {place[1]}")
-    return _connect(place[0], place[1], deadline)
+        host, place = None, f"anycomm-session-{os.urandom(16).hex()}"
+        listener = network.listen_locally(place)
+    with listener:
+        hub.add_listener(listener)
+    told = None if server.credentials.secret else secret.hex()
+    redirect = Redirect(t="redirect", secret=told, place=place, host=host)
+    server.redirect(set(routed), {**redirect, "host": None})
+    server.redirect(set(range(server.credentials.size)).difference(routed), redirect)
+    return Met(_connect(redirect, deadline), secret)
 
 
-def _join(
-    meeting: Rendezvous, rank: int, hosts: list[str], port: int, deadline: Deadline, hint: str
-) -> Meeting:
-    (secret, host, place), peer = rendezvous_client.wait_for_redirect(
-        meeting, rank, hosts, port, deadline, hint
-    )
-    sock = _connect(peer if host == "same" and peer else host, place, deadline)
-    return sock, meeting.key or bytes.fromhex(secret)
+def _join(address: ServerAddress, credentials: Credentials, rank: int, deadline: Deadline) -> Met:
+    redirect = wait_for_redirect(address, credentials, rank, deadline)
+    secret = credentials.secret or bytes.fromhex(redirect["secret"] or "")
+    return Met(_connect(redirect, deadline), secret)
 
 
-def _connect(host: str, place: str, deadline: Deadline) -> socket.socket:
+def _connect(redirect: Redirect, deadline: Deadline) -> socket.socket:
+    host, place = redirect["host"], redirect["place"]
     try:
-        if host == "unix":
-            return rendezvous_client.connect_locally(place)
-        sock = socket.create_connection((host, int(place)), max(deadline.left(), 2.0))
+        if isinstance(place, str):
+            return sockets.connect_locally(place)
+        return socket.create_connection((host, place), max(deadline.left(), 2.0))
     except OSError as error:
-        if host == "unix":
+        if isinstance(place, str):
             raise PeerLostError("rank 0 ended during init", [0]) from None
         raise CommError(
             f"rank 0 answered, but its control port {host}:{place} can't be reached ({error}); "
             "allow TCP between the job's hosts on all ports",
             [0],
         ) from None
-    sock.settimeout(None)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return sock

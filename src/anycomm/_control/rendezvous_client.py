@@ -1,4 +1,4 @@
-"""The other ranks' side of the rendezvous: find rank 0's server, and wait there for its answer."""
+"""The other ranks' side of the rendezvous: find rank 0's server, and wait for its redirect."""
 
 import os
 import socket
@@ -6,121 +6,94 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anycomm._control import network
-from anycomm._control.rendezvous_server import (
-    ERRORS,
-    GREETING,
-    MAX_LINE,
-    Deadline,
-    Rendezvous,
-    digest,
-    reset,
-    send_line,
-)
+from anycomm._control import meeting, network, protocol, sockets
+from anycomm._control.client import Client
+from anycomm._control.handshake import Credentials, RefusedError
+from anycomm._control.meeting import Deadline
+from anycomm._control.protocol import Challenge, Redirect
 from anycomm._errors import CommError, CommTimeoutError, PeerLostError
 
 _ATTEMPT_SECONDS = 3.0
 _REPLY_SECONDS = 2.0
+"""How long rank 0 gets to reply even when the deadline has passed."""
 
 
-class Greeted(NamedTuple):
-    """A connection on which the right server has spoken."""
+class ServerAddress(NamedTuple):
+    """Where the rendezvous server may be: at an abstract socket, or a port of one of the hosts."""
 
-    sock: socket.socket
-    nonce: str
+    name: str
+    hosts: Sequence[str]
+    port: int
+    hint: str = ""
+    """What may explain why it is not there."""
+
+
+class _Found(NamedTuple):
+    """A connection to the right server, and the challenge that showed it to be that."""
+
+    client: Client
+    challenge: Challenge
 
 
 def wait_for_redirect(
-    meeting: Rendezvous,
-    rank: int,
-    hosts: Sequence[str],
-    port: int,
-    deadline: Deadline,
-    hint: str = "",
-) -> tuple[list[str], str | None]:
-    """Rank 0's answer, and its IP address if it was reached by TCP."""
-    sock, nonce = _find(meeting, rank, hosts, port, deadline, hint)
+    address: ServerAddress, credentials: Credentials, rank: int, deadline: Deadline
+) -> Redirect:
+    """Where the hub is. If it is at a port, the redirect's host is filled in."""
+    client, challenge = _find(address, credentials, rank, deadline)
+    sock = client.sock
     try:
         peer = None if sock.family == socket.AF_UNIX else network.plain(sock.getpeername()[0])
-        host = digest(network.host_key())
-        send_line(sock, f"hello {rank} {meeting.size} {host} {meeting.proof(nonce, rank)}")
-        line = _answer(sock, deadline)
+        seconds = max(deadline.left(), _REPLY_SECONDS)
+        client.authenticate(credentials, challenge, rank, meeting.this_host(), seconds)
+        if (reply := client.receive(deadline.timeout - deadline.spent())) is None:
+            client.send(protocol.Expired(t="expired"))  # only rank 0 knows who is missing
+            reply = client.expect(_REPLY_SECONDS)
+        if reply["t"] != "failed":
+            redirect = protocol.parse(reply, Redirect)
+            redirect["host"] = redirect["host"] or peer
+            return redirect
+        failure = meeting.to_error(protocol.parse(reply, protocol.Failed))
+    except RefusedError as error:
+        failure = CommError(f"rank 0 turned this process away as {error}")
+    except protocol.WireError as error:
+        failure = CommError(f"rank {rank} can't trust what answered as rank 0: {error}", [0])
     except TimeoutError:
-        message = f"rank 0 reached init, but stopped answering for {deadline.timeout:g} s"
-        raise CommTimeoutError(message, [0]) from None
+        text = f"rank 0 reached init, but stopped answering for {deadline.timeout:g} s"
+        failure = CommTimeoutError(text, [0])
     except OSError:
-        line = ""
+        failure = PeerLostError("rank 0 ended or was interrupted while it waited in init", [0])
     finally:
-        reset(sock)
-    if line.startswith("go "):
-        return line.split()[1:], peer
-    if line.startswith("error "):
-        _, kind, spans, text = line.split(" ", 3)
-        runs = [run.split("-") for run in spans.strip("[]").split(",") if run]
-        ranks = [r for run in runs for r in range(int(run[0]), min(int(run[-1]) + 1, meeting.size))]
-        raise ERRORS.get(kind, CommError)(text, ranks)
-    raise PeerLostError("rank 0 ended or was interrupted while it waited in init", [0])
-
-
-def connect_locally(name: str) -> socket.socket:
-    sock = socket.socket(socket.AF_UNIX)
-    try:
-        sock.settimeout(None)
-        sock.connect(f"\0{name}")
-        if not network.is_own_user(sock):
-            raise PermissionError(f"another user holds the abstract socket {name}")
-    except BaseException:
-        sock.close()
-        raise
-    return sock
-
-
-def _answer(sock: socket.socket, deadline: Deadline) -> str:
-    while deadline.left():
-        try:
-            return _read_line(sock, deadline.left())
-        except TimeoutError:
-            continue
-    send_line(sock, "timeout")  # only rank 0 knows who is missing
-    return _read_line(sock, _REPLY_SECONDS)
-
-
-def _read_line(sock: socket.socket, seconds: float) -> str:
-    """Empty if the peer closed or rambled."""
-    sock.settimeout(max(seconds, 0.001))
-    data = b""
-    while not data.endswith(b"\n"):
-        part = sock.recv(MAX_LINE - len(data)) if len(data) < MAX_LINE else b""
-        if not part:
-            return ""
-        data += part
-    return data.decode(errors="replace").strip()
+        sockets.reset(sock)
+    raise failure
 
 
 def _find(
-    meeting: Rendezvous, rank: int, hosts: Sequence[str], port: int, deadline: Deadline, hint: str
-) -> Greeted:
-    connector = _TcpConnector(meeting, hosts, port)
-    fault = ""
+    address: ServerAddress, credentials: Credentials, rank: int, deadline: Deadline
+) -> _Found:
+    """Try the abstract socket and the port side by side, until the server is at one."""
+    connector = _TcpConnector(address, credentials)
+    problem = ""
     try:
         while True:
             try:
-                sock = connect_locally(meeting.name)
-                if greeted := _greeted(sock, meeting, max(deadline.left(), _REPLY_SECONDS)):
-                    return greeted
+                sock = sockets.connect_locally(address.name)
+                if found := _identify(sock, credentials, max(deadline.left(), _REPLY_SECONDS)):
+                    return found
             except PermissionError as error:
-                fault = str(error)
+                problem = str(error)
             except OSError:
                 pass  # not there yet, or on another host
-            if hosts and connector.ident is None:
+            if address.hosts and connector.ident is None:
                 connector.start()
-            # Quick at first, for start-up time; slower for a rank 0 that is long in coming.
-            if connector.found.wait(deadline.left(min(0.001 + deadline.spent() / 100, 0.1))):
+            # Retry quickly at first, for start-up time, and less often if rank 0 is late.
+            if connector.ready.wait(deadline.left(min(0.001 + deadline.spent() / 100, 0.1))):
                 return connector.take()
-            deadline.notice(rank, fault or connector.fault(lasting=True))
+            deadline.notice(rank, problem or connector.problems(lasting=True))
             if not deadline.left():
                 advice = "check that rank 0 was started and calls init"
-                causes = "; ".join(filter(None, [fault, connector.fault(), hint, advice]))
+                causes = "; ".join(
+                    filter(None, [problem, connector.problems(), address.hint, advice])
+                )
                 raise CommTimeoutError(
                     f"rank {rank} did not find rank 0 within {deadline.timeout:g} s; {causes}", [0]
                 )
@@ -128,83 +101,85 @@ def _find(
         connector.stop()
 
 
-def _greeted(sock: socket.socket, meeting: Rendezvous, seconds: float) -> Greeted | None:
-    """Closes the socket unless this meeting's server is behind it."""
-    greeted = None
+def _identify(sock: socket.socket, credentials: Credentials, seconds: float) -> _Found | None:
+    """Closes the socket unless this rendezvous's server is behind it."""
+    found = None
     try:
-        words = _read_line(sock, seconds).split()
-        if len(words) == 3 and words[:2] == [GREETING, meeting.tag]:
-            greeted = Greeted(sock, words[2])
-    except OSError:
+        client = Client(sock)
+        found = _Found(client, client.await_challenge(credentials, seconds))
+    except (OSError, protocol.WireError):
         pass
     finally:
-        if greeted is None:
-            reset(sock)
-    return greeted
+        if found is None:
+            sockets.reset(sock)
+    return found
 
 
 class _TcpConnector(threading.Thread):
     """Tries rank 0's port until it answers. A thread, as a name lookup can't be interrupted."""
 
-    def __init__(self, meeting: Rendezvous, hosts: Sequence[str], port: int) -> None:
+    def __init__(self, address: ServerAddress, credentials: Credentials) -> None:
         super().__init__(name="anycomm-connector", daemon=True)
-        self._terms, self._port = meeting, port
-        self._faults = {host: f"nothing came back from {host}:{port}" for host in hosts}
+        self._credentials, self._port = credentials, address.port
+        # This thread writes these two and the caller reads them. The dict's keys never change.
+        self._problems = {h: f"nothing came back from {h}:{address.port}" for h in address.hosts}
         self._refused: set[str] = set()
-        self._stopped = threading.Event()
+        # The lock orders `stop` against a late success, so one of the two closes the connection.
         self._lock = threading.Lock()
-        self._greeted_by: Greeted | None = None
-        self.found = threading.Event()
+        self._stopped = threading.Event()
+        self._found: _Found | None = None
+        self.ready = threading.Event()
+        """Once it is set, this thread is done and the caller may `take` the connection."""
 
-    def fault(self, lasting: bool = False) -> str:
-        """What went wrong last. A refusal is not lasting: rank 0 may just be late."""
-        return "" if lasting and self._refused else "; ".join(self._faults.values())
+    def problems(self, lasting: bool = False) -> str:
+        """What went wrong last. A refused connection is not lasting: rank 0 may just be late."""
+        return "" if lasting and self._refused else "; ".join(self._problems.values())
 
-    def take(self) -> Greeted:
-        greeted, self._greeted_by = self._greeted_by, None
-        assert greeted is not None
-        return greeted
+    def take(self) -> _Found:
+        found, self._found = self._found, None
+        assert found is not None
+        return found
 
     def stop(self) -> None:
         with self._lock:
             self._stopped.set()
-            if self._greeted_by:
-                reset(self.take().sock)
+            if self._found:
+                sockets.reset(self.take().client.sock)
 
     def run(self) -> None:
         pause = 0.002
         while not self._stopped.wait(pause):
             pause = min(pause * 1.3, 0.25)
-            for host in self._faults:
-                if not self._stopped.is_set() and (greeted := self._try(host)):
+            for host in self._problems:
+                if not self._stopped.is_set() and (found := self._try(host)):
                     with self._lock:
                         if self._stopped.is_set():
-                            reset(greeted.sock)
+                            sockets.reset(found.client.sock)
                         else:
-                            self._greeted_by = greeted
-                            self.found.set()
+                            self._found = found
+                            self.ready.set()
                     return
 
-    def _try(self, host: str) -> Greeted | None:
+    def _try(self, host: str) -> _Found | None:
         where = f"{host}:{self._port}"
         self._refused.discard(host)
         try:
             sock = socket.create_connection((host, self._port), _ATTEMPT_SECONDS)
         except (socket.gaierror, UnicodeError):
-            self._faults[host] = (
+            self._problems[host] = (
                 f"the host name {host!r} does not resolve on {socket.gethostname()}; set "
                 "MASTER_ADDR, or ANYCOMM_ADDR=host:port, to an IP address of rank 0"
             )
         except ConnectionRefusedError:
             self._refused.add(host)
-            self._faults[host] = f"nothing listens on {where}"
+            self._problems[host] = f"nothing listens on {where}"
         except OSError as error:
-            reason = os.strerror(error.errno) if error.errno else "no answer"
-            self._faults[host] = f"{where} can't be reached ({reason}); check routes and firewalls"
+            why = os.strerror(error.errno) if error.errno else "no answer"
+            self._problems[host] = f"{where} can't be reached ({why}); check routes and firewalls"
         else:
-            self._faults[host] = (
+            self._problems[host] = (
                 f"the port {where} is taken by another program or job; choose a free one with "
                 "MASTER_PORT or ANYCOMM_ADDR=host:port"
             )
-            return _greeted(sock, self._terms, _ATTEMPT_SECONDS)
+            return _identify(sock, self._credentials, _ATTEMPT_SECONDS)
         return None

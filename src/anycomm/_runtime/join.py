@@ -3,7 +3,8 @@
 import contextlib
 
 from anycomm._control import rendezvous
-from anycomm._control.client import Control, HubProcess
+from anycomm._control.client import join_hub
+from anycomm._control.hub_process import HubProcess
 from anycomm._runtime.adoption import within
 from anycomm._runtime.monitor import Job
 from anycomm.plugin import Adoption, Launch
@@ -28,9 +29,9 @@ def join(found: Launch, adoption: Adoption | None, timeout: float) -> Job:
                 )
             else:
                 met = rendezvous.meet(found, start_hub, timeout)
-            control = Control(undo.enter_context(met[0]), timeout)
+            undo.enter_context(met.sock)
             registry()  # while the hub's interpreter starts
-            control.join(met[1], rank, timeout)
+            control = join_hub(met.sock, met.secret, rank, size, timeout)
             undo.pop_all()
     except BaseException:
         for hub in hubs:

@@ -6,8 +6,9 @@ import time
 from typing import TYPE_CHECKING
 
 from anycomm._control import protocol
-from anycomm._control.client import Control, HubProcess
+from anycomm._control.client import Client
 from anycomm._control.faults import Fault, name_ranks
+from anycomm._control.hub_process import HubProcess
 from anycomm._core import call_log
 from anycomm._runtime import dump
 
@@ -30,7 +31,7 @@ class Job:
     by a single assignment or a single list or dict operation.
     """
 
-    def __init__(self, rank: int, size: int, control: Control | None, hub: HubProcess | None):
+    def __init__(self, rank: int, size: int, control: Client | None, hub: HubProcess | None):
         self.rank, self.size = rank, size
         self.control, self._hub = control, hub
         """Any thread may send on `control`; only the monitor receives. None in a world of one."""
@@ -72,13 +73,13 @@ class Job:
             self.control.leave()
             self._monitor.join(0.05 if self._faults else 1.0)
 
-    def send(self, message: protocol.Message) -> None:
+    def send(self, message: protocol.Outgoing) -> None:
         if self.control:
             self.control.send(message)
 
     def report(self, fault: Fault) -> None:
         """Break the communicators that hold its ranks, on every rank."""
-        self.send({"t": "fault", "fault": fault})
+        self.send(protocol.FaultNotice(t="fault", fault=fault))
         self.apply(fault)
 
     def apply(self, fault: Fault) -> None:
@@ -159,33 +160,37 @@ class Job:
             self.send({"t": "status", **self._status()})
         if self.dump_requested:
             self.dump_requested = False
-            self.send({"t": "dump"})
+            self.send(protocol.Dump(t="dump"))
 
-    def _status(self) -> protocol.Message:
+    def _status(self) -> protocol.RankState:
         groups = {group.id: group for group in list(self.groups.values())}
         last = "no call"
         for call in reversed(call_log.recent(64)):
             if group := groups.get(call.group):
                 last = group.describe(call)
                 break
-        counts = {group.key: group.collectives for group in groups.values()}
+        counts = {str(group.key): group.collectives for group in groups.values()}
         return {"last": f"{last} (pid {os.getpid()} on {os.uname().nodename})", "counts": counts}
 
     def _receive(self, message: protocol.Message) -> None:
         match message["t"]:
             case "fault":
-                self.apply(Fault(*message["fault"]))
+                self.apply(Fault(*protocol.parse(message, protocol.FaultNotice)["fault"]))
             case "dump":
                 dump.write(self, "on request")
             case "state":
                 waits = (group.waiting() for group in list(self.groups.values()))
-                self._answer(message, {**self._status(), "wait": next(filter(None, waits), None)})
+                state = {**self._status(), "wait": next(filter(None, waits), None)}
+                self._answer(protocol.parse(message, protocol.StateQuery)["query"], state)
             case "describe":
-                if group := self.groups.get(message["about"]):
-                    self._answer(message, group.describe_call(message["lane"], message["number"]))
+                asked = protocol.parse(message, protocol.CallQuery)
+                if group := self.groups.get(asked["group"]):
+                    self._answer(
+                        asked["query"], group.describe_call(asked["lane"], asked["number"])
+                    )
             case _:
                 if group := self.groups.get(message["group"]):
                     group.receive(message)
 
-    def _answer(self, question: protocol.Message, answer: protocol.Message) -> None:
-        self.send({"t": "answer", "query": question["query"], **answer})
+    def _answer(self, query: int, answer: protocol.Outgoing) -> None:
+        self.send({"t": "answer", "query": query, **answer})

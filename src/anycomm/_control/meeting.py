@@ -1,0 +1,54 @@
+"""What both sides of a rendezvous need: its name, its deadline, and the errors that can travel."""
+
+import hashlib
+import os
+import sys
+import time
+
+from anycomm._control import network
+from anycomm._control.protocol import Failed
+from anycomm._errors import CommError, CommTimeoutError, PeerLostError
+
+_ERRORS = {kind.__name__: kind for kind in (CommError, CommTimeoutError, PeerLostError)}
+_NOTICE_SECONDS = 10.0
+
+
+class Deadline:
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._start = time.monotonic()
+        self._noticed = False
+
+    def spent(self) -> float:
+        return time.monotonic() - self._start
+
+    def left(self, at_most: float = 86400.0) -> float:
+        return max(0.0, min(self.timeout - self.spent(), at_most))
+
+    def notice(self, rank: int, cause: str) -> None:
+        """Print once why the wait is long. The cause may pass, but the timeout can be far off."""
+        if cause and not self._noticed and self.spent() > _NOTICE_SECONDS:
+            self._noticed = True
+            print(f"anycomm: rank {rank} is still waiting: {cause}", file=sys.stderr, flush=True)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
+
+
+def this_host() -> str:
+    """`network.host_key()` at a fixed length."""
+    return digest(network.host_key())
+
+
+def socket_name(identity: str) -> str:
+    """The abstract socket of the rendezvous server with this identity."""
+    return f"anycomm-rendezvous-{os.geteuid()}-{digest(identity)}"
+
+
+def to_message(error: CommError) -> Failed:
+    return Failed(t="failed", error=type(error).__name__, ranks=list(error.ranks), text=str(error))
+
+
+def to_error(message: Failed) -> CommError:
+    return _ERRORS.get(message["error"], CommError)(message["text"], message["ranks"])
