@@ -22,7 +22,7 @@ import numpy as np
 
 import anycomm
 from anycomm._control.client import join_hub
-from anycomm._control.hub_process import HubProcess
+from anycomm._control.hub_lease import HubLease
 from anycomm._launch import spawn
 
 RANKS = 3
@@ -141,10 +141,10 @@ def kill_one(backend, seed):
 
 def hub_start_up(size):
     """Seconds for simulated ranks to connect, prove the secret and gather, over loopback."""
-    hub = HubProcess(b"secret", size, 60)
+    hub = HubLease(None, size, 60)
     with contextlib.ExitStack() as stack:
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            hub.add_listener(listener)
+            hub.open_session(listener, b"secret")
             address = listener.getsockname()
         controls = []
         for rank in range(size):
@@ -158,7 +158,7 @@ def hub_start_up(size):
             while control.receive(60) is None:
                 pass
         seconds = time.perf_counter() - start
-    hub.let_go()
+    hub.close()
     hub.process.wait()
     return seconds
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import resource
 import socket
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from typing import get_args
 
@@ -12,21 +13,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anycomm import CommError
-from anycomm._control import handshake, protocol
+from anycomm._control import handshake, hub_lease, protocol, sockets
 from anycomm._control.client import Client, join_hub
-from anycomm._control.hub import Lane
-from anycomm._control.hub_process import HubProcess
+from anycomm._control.hub_lease import HubLease
+from anycomm._control.session import Lane
 
 SECRET = b"the job's secret"
 fuzz = settings(max_examples=400, deadline=None, derandomize=True, database=None)
 
 
 class Job:
-    def __init__(self, size):
+    def __init__(self, size, hub_id=None, secret=SECRET):
         self.size, self.stack = size, contextlib.ExitStack()
-        self.hub = HubProcess(SECRET, size, 60)
+        self.hub = HubLease(hub_id, size, 60)
         with socket.create_server(("127.0.0.1", 0), backlog=size + 16) as listener:
-            self.hub.add_listener(listener)
+            self.hub.open_session(listener, secret)
             self.address = listener.getsockname()
 
     def connect(self):
@@ -40,7 +41,9 @@ class Job:
 
     def __exit__(self, *error):
         self.stack.close()
-        self.hub.let_go()
+        self.hub.close()
+        if self.hub.process is None:
+            return
         try:
             assert self.hub.process.wait(20) == 0
         finally:
@@ -154,6 +157,54 @@ def test_a_rank_that_breaks_the_protocol_is_named(data):
         bad.sock.sendall(data)
         kind, at_fault, text, _ = expect(good)["fault"]
         assert (kind, at_fault) == ("lost", [1]) and "protocol" in text
+
+
+def test_sessions_on_one_hub_have_their_own_secrets_ranks_and_faults():
+    with Job(2) as first, Job(3, first.hub.hub_id, b"other") as second:
+        assert second.hub.process is None
+        with pytest.raises(CommError, match="turned away"):
+            second.join(0)
+        pair, trio = [first.join(r) for r in range(2)], [second.join(r, b"other") for r in range(3)]
+        pair[1].sock.close()
+        assert expect(pair[0])["fault"][:2] == ["lost", [1]]
+        assert gather(trio) == [["0", "1", "2"]] * 3
+
+
+def test_a_session_that_the_hub_cannot_diagnose_ends_alone():
+    with Job(2) as first, Job(2, first.hub.hub_id) as second:
+        good, bad = [[job.join(rank) for rank in range(2)] for job in (first, second)]
+        bad[0].send({"t": "differs", "group": 0, "lane": -1, "number": 0})
+        bad[0].send({"t": "answer", "query": expect(bad[0])["query"]})
+        with pytest.raises(ConnectionError):
+            expect(bad[0])
+        assert gather(good) == [["0", "1"]] * 2
+
+
+def test_a_bad_lease_is_closed_and_the_hub_goes_on():
+    request = {"t": "session", "size": 2, "secret": "", "link_timeout": 2}  # with no listener
+    with Job(2) as job:
+        for data in (b"GET / HTTP/1.1", protocol.encode({"t": "bye"}), protocol.encode(request)):
+            with sockets.connect_locally(hub_lease.socket_name(job.hub.hub_id)) as sock:
+                sock.settimeout(20)
+                assert is_turned_away(sock, data)
+        assert gather([job.join(0), job.join(1)]) == [["0", "1"]] * 2
+
+
+def test_a_lease_that_ends_before_rank_0_joins_is_its_loss():
+    with Job(2) as job:
+        control = job.join(1)
+        job.hub.close()
+        assert expect(control)["fault"][:3] == ["lost", [0], "rank 0 ended during init"]
+
+
+def test_ranks_that_need_a_hub_at_once_start_one():
+    hub_id = uuid.uuid4().hex
+    with ThreadPoolExecutor(8) as pool, contextlib.ExitStack() as stack:
+        jobs = list(pool.map(lambda _: Job(2, hub_id), range(8)))
+        for job in sorted(jobs, key=lambda job: job.hub.process is None):
+            stack.enter_context(job)
+        assert sum(job.hub.process is not None for job in jobs) == 1
+        assert {job.hub.hub_id for job in jobs} == {hub_id}
 
 
 def test_it_holds_1024_ranks():

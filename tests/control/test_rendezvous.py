@@ -25,13 +25,10 @@ from anycomm.plugin import Launch
 
 class Hub:
     def __init__(self):
-        self.listeners, self.secrets = [], []
+        self.listeners, self.secrets, self.hub_id = [], [], uuid.uuid4().hex
 
-    def __call__(self, secret):
+    def open_session(self, sock, secret):
         self.secrets.append(secret)
-        return self
-
-    def add_listener(self, sock):
         self.listeners.append(sock.dup())
 
 
@@ -74,7 +71,8 @@ def assert_met(hub, futures):
     results = [future.result(30) for future in futures]
     (secret,), (listener,) = hub.secrets, hub.listeners
     assert listener.family == socket.AF_UNIX
-    for sock, told in results:
+    for sock, told, hub_id in results:
+        assert hub_id == hub.hub_id
         assert (sock.getpeername(), told) == (listener.getsockname(), secret)
 
 

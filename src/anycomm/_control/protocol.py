@@ -87,6 +87,7 @@ class Redirect(TypedDict):
     secret: str | None  # in hex; None if the ranks already share one
     place: str | int  # an abstract socket's name, or a TCP port
     host: str | None  # for a port; None for the address at which this rank reached rank 0
+    hub_id: str  # by which this rank finds the hub when it is rank 0 of a later group
 
 
 class Failed(TypedDict):
@@ -96,6 +97,25 @@ class Failed(TypedDict):
     error: str
     ranks: list[int]
     text: str
+
+
+# A lease, between a session's rank 0 and the hub on its host
+
+
+class Granted(TypedDict):
+    """The hub will run for as long as this connection is open."""
+
+    t: Literal["granted"]
+    room: int  # how many more ranks it has descriptors for
+
+
+class OpenSession(TypedDict):
+    """It comes with the descriptor of the listener on which the session's ranks will arrive."""
+
+    t: Literal["session"]
+    size: int
+    secret: str  # in hex
+    link_timeout: float
 
 
 # From a rank to the hub. Ranks are numbered as `init` or `adopt` did, unless a field says

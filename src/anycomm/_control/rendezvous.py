@@ -23,16 +23,18 @@ from anycomm.plugin._registry import registry
 
 
 class Hub(Protocol):
-    def add_listener(self, sock: socket.socket, /) -> None: ...
+    """Rank 0's lease on the hub."""
 
+    hub_id: str
 
-StartHub = Callable[[bytes], Hub]
+    def open_session(self, listener: socket.socket, secret: bytes, /) -> None: ...
 
 
 class Met(NamedTuple):
     sock: socket.socket
     """Connected to the hub. The handshake is still to be made."""
     secret: bytes
+    hub_id: str
 
 
 _RECORD_BYTES = 1024
@@ -42,8 +44,8 @@ _PORT_SECONDS = 3.0
 _inits = itertools.count()
 
 
-def meet(launch: Launch, start_hub: StartHub, timeout: float) -> Met:
-    """Collective over the launcher's ranks."""
+def meet(launch: Launch, hub: Hub | None, timeout: float) -> Met:
+    """Collective over the launcher's ranks. Only rank 0 needs a `hub`."""
     number, deadline = next(_inits), Deadline(timeout)
     named = bool(os.environ.get("ANYCOMM_ADDR"))
     several_hosts = launch.local_size not in (None, launch.size)
@@ -60,7 +62,7 @@ def meet(launch: Launch, start_hub: StartHub, timeout: float) -> Met:
             return _meet_by_record(
                 lambda record: broadcast(f"anycomm/{number}", record, deadline.left(timeout)),
                 launch,
-                start_hub,
+                hub,
                 deadline,
             )
     if several_hosts and address is None:
@@ -76,17 +78,15 @@ def meet(launch: Launch, start_hub: StartHub, timeout: float) -> Met:
         hosts, port = ([address[0]], address[1]) if address else ([], 0)
         return _join(ServerAddress(name, hosts, port, hint), credentials, launch.rank, deadline)
     with RendezvousServer(name, credentials, hint) as server:
-        secret = credentials.secret or os.urandom(32)
-        hub = start_hub(secret)
         _wait_for_all(server, deadline, address, needed=several_hosts)
-        return _redirect(server, hub, secret, deadline)
+        return _redirect(server, hub, deadline)
 
 
 def meet_through(
     all_gather: Callable[[bytes], list[bytes]],
     rank: int,
     size: int,
-    start_hub: StartHub,
+    hub: Hub | None,
     timeout: float,
 ) -> Met:
     """Collective over the members of a group that can already gather bytes of equal length."""
@@ -97,7 +97,7 @@ def meet_through(
     def broadcast(record: bytes | None) -> bytes:
         return all_gather((record or b"").ljust(_RECORD_BYTES))[0]
 
-    return _meet_by_record(broadcast, launch, start_hub, deadline)
+    return _meet_by_record(broadcast, launch, hub, deadline)
 
 
 def _token() -> bytes:
@@ -107,7 +107,7 @@ def _token() -> bytes:
 def _meet_by_record(
     broadcast: Callable[[bytes | None], bytes],
     launch: Launch,
-    start_hub: StartHub,
+    hub: Hub | None,
     deadline: Deadline,
 ) -> Met:
     """Rank 0 listens on a free port, and broadcasts an address record that says where."""
@@ -121,7 +121,6 @@ def _meet_by_record(
     with RendezvousServer(
         meeting.socket_name(tag), Credentials(tag, launch.size, secret)
     ) as server:
-        hub = start_hub(secret)
         port, addresses = 0, []
         try:
             if launch.local_size != launch.size:
@@ -142,7 +141,7 @@ def _meet_by_record(
         )
         broadcast(protocol.encode(record))
         _wait_for_all(server, deadline)
-        return _redirect(server, hub, secret, deadline)
+        return _redirect(server, hub, deadline)
 
 
 def _failure_record(error: Exception) -> bytes:
@@ -212,8 +211,10 @@ def _open_port(server: RendezvousServer, host: str, port: int) -> str:
     return ""
 
 
-def _redirect(server: RendezvousServer, hub: Hub, secret: bytes, deadline: Deadline) -> Met:
-    """Give the hub a listener that all ranks can reach, send them there, and connect too."""
+def _redirect(server: RendezvousServer, hub: Hub | None, deadline: Deadline) -> Met:
+    """Open a session where all ranks can reach it, send them there, and connect too."""
+    assert hub is not None
+    secret = server.credentials.secret or os.urandom(32)
     remote, used = server.remote_ranks(), server.addresses_used()
     routed = [rank for rank in used if rank in remote]
     place: str | int
@@ -227,18 +228,18 @@ def _redirect(server: RendezvousServer, hub: Hub, secret: bytes, deadline: Deadl
         host, place = None, f"anycomm-session-{os.urandom(16).hex()}"
         listener = network.listen_locally(place)
     with listener:
-        hub.add_listener(listener)
+        hub.open_session(listener, secret)
     told = None if server.credentials.secret else secret.hex()
-    redirect = Redirect(t="redirect", secret=told, place=place, host=host)
+    redirect = Redirect(t="redirect", secret=told, place=place, host=host, hub_id=hub.hub_id)
     server.redirect(set(routed), {**redirect, "host": None})
     server.redirect(set(range(server.credentials.size)).difference(routed), redirect)
-    return Met(_connect(redirect, deadline), secret)
+    return Met(_connect(redirect, deadline), secret, redirect["hub_id"])
 
 
 def _join(address: ServerAddress, credentials: Credentials, rank: int, deadline: Deadline) -> Met:
     redirect = wait_for_redirect(address, credentials, rank, deadline)
     secret = credentials.secret or bytes.fromhex(redirect["secret"] or "")
-    return Met(_connect(redirect, deadline), secret)
+    return Met(_connect(redirect, deadline), secret, redirect["hub_id"])
 
 
 def _connect(redirect: Redirect, deadline: Deadline) -> socket.socket:

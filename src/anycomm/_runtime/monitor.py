@@ -5,10 +5,9 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from anycomm._control import protocol
+from anycomm._control import hub_lease, protocol
 from anycomm._control.client import Client
 from anycomm._control.faults import Fault, name_ranks
-from anycomm._control.hub_process import HubProcess
 from anycomm._core import call_log
 from anycomm._runtime import dump
 
@@ -19,9 +18,24 @@ if TYPE_CHECKING:
 TICK_SECONDS = 0.2
 VERDICT_SECONDS = 2.0
 """How long the hub gets to diagnose a fault before this rank reports its own account."""
+REAP_SECONDS = 0.5
 
 jobs: list["Job"] = []
 """The open ones, oldest first. Any thread may add or remove one, so iterate over a copy."""
+
+
+def current_hub_id() -> str | None:
+    """That of the newest open job, so that a hub which had to be replaced is not tried again."""
+    return next((job.hub_id for job in reversed(list(jobs)) if job.hub_id), None)
+
+
+def reap_hubs(seconds: float = REAP_SECONDS) -> None:
+    """If nothing is open here, give a hub that this process started time to end before it exits.
+
+    The wait is short because other ranks may still be using that hub.
+    """
+    if current_hub_id() is None:
+        hub_lease.wait_for_own_hubs(seconds)
 
 
 class Job:
@@ -31,9 +45,10 @@ class Job:
     by a single assignment or a single list or dict operation.
     """
 
-    def __init__(self, rank: int, size: int, control: Client | None, hub: HubProcess | None):
+    def __init__(self, rank: int, size: int, control: Client | None, hub_id: str | None) -> None:
         self.rank, self.size = rank, size
-        self.control, self._hub = control, hub
+        self.hub_id = hub_id
+        self.control = control
         """Any thread may send on `control`; only the monitor receives. None in a world of one."""
         self.groups: dict[int, Group] = {}
         """The open communicators by key. Callers change it; other threads iterate over a copy."""
@@ -72,6 +87,7 @@ class Job:
             self._leaving = True
             self.control.leave()
             self._monitor.join(0.05 if self._faults else 1.0)
+            reap_hubs(0.05 if self._faults else REAP_SECONDS)
 
     def send(self, message: protocol.Outgoing) -> None:
         if self.control:
@@ -136,8 +152,6 @@ class Job:
                 due = time.monotonic() + TICK_SECONDS
                 self._tick()
         control.sock.close()
-        if self._hub:
-            self._hub.process.wait()
 
     def _lose_hub(self, error: Exception) -> None:
         ranks = self.beside_hub()
