@@ -92,7 +92,7 @@ def run(name, size, count, dtype="int32", reduction="sum", root=0, scale=1):
     inputs = [x.astype(base.dtype, copy=False) for x in inputs]
     given_inputs = [x.copy() for x in inputs]
     outs = [np.zeros(op.output_shape((count,), size), base.dtype) for _ in range(size)]
-    buffers = []
+    buffers, dtype = [], dtype if op.reduces else "uint8"
     for rank, (x, out) in enumerate(zip(given_inputs, outs, strict=True)):
         x = None if op.root_input and rank != root else view_of(x).buffer.view(dtype)
         out = None if op.root_output and rank != root else view_of(out).buffer.view(dtype)

@@ -35,10 +35,12 @@ void install(void) {
     }
 }
 
-/* Calls `function`, whose `nth` allocation fails. Appends to `fired` if there were that many. */
-PyObject *call_failing(PyObject *function, PyObject *args, PyObject *options, long nth, PyObject *fired) {
+/* Calls `function`, whose `nth` allocation fails. Appends to `fired` if there were that many. The
+   last of `values` go with the keywords `names`; passing them so takes no allocation of its own. */
+PyObject *call_failing(PyObject *function, PyObject *values, PyObject *names, long nth, PyObject *fired) {
+    size_t positional = (size_t)(PyTuple_GET_SIZE(values) - PyTuple_GET_SIZE(names));
     countdown = nth;
-    PyObject *result = PyObject_Call(function, args, options);
+    PyObject *result = PyObject_Vectorcall(function, &PyTuple_GET_ITEM(values, 0), positional, names);
     int reached = !countdown;
     countdown = 0;
     if (reached) PyList_Append(fired, Py_True);

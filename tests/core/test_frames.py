@@ -51,13 +51,13 @@ def frames_in(comm, planned):
         if event == "call" and frame.f_globals.get("__name__", "").startswith("anycomm"):
             seen.add(f"{frame.f_globals['__name__']}.{frame.f_code.co_name}")
 
-    results = []
+    results, work = [], anycomm.Work
     sys.setprofile(profile)
     try:
         for method, args, options in planned:
             results.append(method(*args, **options))
         for result in results:
-            if isinstance(result, anycomm.Work):
+            if isinstance(result, work):
                 result.done()
                 result.wait()
     finally:

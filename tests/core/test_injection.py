@@ -76,7 +76,12 @@ def fail_allocation(library):
     allocator.install()
     call, py = allocator.call_failing, ctypes.py_object
     call.restype, call.argtypes = py, [py, py, py, ctypes.c_long, py]
-    return call
+
+    def inject(method, args, options, nth, fired):
+        values = (method.__self__, *args, *options.values())
+        return call(method.__func__, values, tuple(options), nth, fired)
+
+    return inject
 
 
 def interrupt_python(method, args, options, nth, fired):

@@ -38,7 +38,7 @@ def sanitized(tmp_path_factory):
         shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns("*.so"))
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tree)
-    # Without free lists, and with Python's own allocator off, the sanitizer sees every object freed.
+    # With no free lists, and Python's own allocator off, the sanitizer sees every object freed.
     flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -DCYTHON_USE_FREELISTS=0"
     build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
     built = ranks.command(build, env={"CFLAGS": flags, "LDFLAGS": flags}, cwd=tree, deadline=900)

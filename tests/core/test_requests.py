@@ -135,7 +135,7 @@ def test_threads_may_send_receive_and_reduce_at_once(backend):
 
 
 def race_for_a_collective():
-    with anycomm.init("shm", timeout=30) as comm, comm.split(0) as other:
+    with anycomm.init("shm", timeout=30) as comm, anycomm.init("shm") as other:
         if comm.rank == 1:
             other.barrier()
             comm.barrier()
@@ -224,11 +224,11 @@ def abort_at_each_stage():
             return np.ones(100_000).__dlpack__(**options)
 
     for backend, call in [
-        ("shm", lambda: comm.send(Tensor(), 1)),
-        ("shm", lambda: comm.recv(Tensor(), 1)),
-        ("shm", lambda: comm.isend(Tensor(), 1).wait()),
-        ("shm", lambda: comm.all_reduce(Tensor())),
-        (name, lambda: (comm.send(np.ones(1), 1), comm.barrier())),
+        ("shm", lambda comm: comm.send(Tensor(), 1)),
+        ("shm", lambda comm: comm.recv(Tensor(), 1)),
+        ("shm", lambda comm: comm.isend(Tensor(), 1).wait()),
+        ("shm", lambda comm: comm.all_reduce(Tensor())),
+        (name, lambda comm: (comm.send(np.ones(1), 1), comm.barrier())),
     ]:
         comm = anycomm.init(backend, timeout=30)
         if comm.rank == 1:
@@ -236,7 +236,7 @@ def abort_at_each_stage():
             comm.abort("enough")
         else:
             with pytest.raises(anycomm.RemoteError, match="enough"):
-                call()
+                call(comm)
         comm.close()
     return events
 
@@ -287,7 +287,7 @@ def interrupt_each_wait(backend):
             while comm._lifecycle.group.fault is None:
                 time.sleep(0.01)
             with pytest.raises(
-                anycomm.RemoteError, match="(?s)rank 0.* was interrupted.*Preempted"
+                anycomm.RemoteError, match=r"(?s)rank 0.* was interrupted.*Preempted"
             ):
                 comm.barrier()
         comm.close()

@@ -51,11 +51,10 @@ class DeviceStaging(Staging):
         self._stores: list[_Staged] = []
         self._produced: list[Event] = []
         self._waits_on_host = False
-        backend = driver.backend
-        if device == CPU or not backend.addresses(device):
+        if not driver.addresses_device:
             return
         there = [view for view in views if view.device == device]
-        if (native and there and len(there) == len(views)) or not backend.addresses(CPU):
+        if (native and there and len(there) == len(views)) or not driver.addresses_host:
             assert framework
             adapter = there[0].kind.adapter if there else adapter_named(framework)
             self.memory = self._homes[adapter, device] = DeviceMemory(adapter, device, driver)

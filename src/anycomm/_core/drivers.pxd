@@ -28,7 +28,8 @@ cdef class Driver:
     cdef readonly object backend
     cdef readonly int rank, size
     cdef readonly bint stream_ordered, abort_wakes_callers
-    cdef bint polled, addresses_host
+    cdef readonly bint addresses_host, addresses_device
+    cdef bint polled
     cdef object algorithms, backend_post, backend_receive
     cdef list methods
     cdef KnownRoute[NATIVE_COUNT] routes

@@ -10,6 +10,8 @@ PEERS_AT_ONCE: int
 class Driver:
     backend: Backend  # None once it has ended
     stream_ordered: bool
+    addresses_host: bool
+    addresses_device: bool
     abort_wakes_callers: bool
     def __init__(self, backend: Backend, algorithms: object) -> None: ...
     def end(self, orderly: bool) -> None: ...

@@ -37,6 +37,7 @@ cdef class Driver:
         self.backend, self.algorithms = backend, algorithms
         self.rank, self.size, self.polled = backend.rank, backend.size, True
         self.addresses_host = backend.addresses(CPU)
+        self.addresses_device = backend.device != CPU and backend.addresses(backend.device)
         self.backend_post, self.backend_receive = backend.post, backend.receive
         self.methods = [getattr(backend, name) for name in list(OPERATIONS)[:NATIVE_COUNT]]
 
@@ -64,15 +65,16 @@ cdef class Driver:
         elif code in (COMPLEX64, COMPLEX128):
             route.code = FLOAT32 if code == COMPLEX64 else FLOAT64
         name = REDUCTIONS[route.reduction] if reduction >= 0 else None
-        if not nbytes and (op is not BARRIER or self.size == 1):
+        backend = self.backend  # None if it has been aborted meanwhile, and then nothing will run
+        if backend is None or (not nbytes and (op is not BARRIER or self.size == 1)):
             route.way = NOTHING
         elif self.size == 1:
             route.way = COPY
-        elif self.backend.supports(op.name, DTYPES[route.code], name, nbytes):
+        elif backend.supports(op.name, DTYPES[route.code], name, nbytes):
             route.way = NATIVE
         elif (
             reduction == AVG and route.code in (FLOAT32, FLOAT64)
-            and self.backend.supports(op.name, DTYPES[route.code], "sum", nbytes)
+            and backend.supports(op.name, DTYPES[route.code], "sum", nbytes)
         ):
             route.way = SUM_AND_DIVIDE
         else:

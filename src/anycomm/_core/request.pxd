@@ -115,6 +115,7 @@ cdef class Executor(Advanceable):
     cdef int back_off(self, Request request, bint alone, double now, double idle) except -1
     cdef int sleep_on(self, Request request, object handle, double seconds) except -1
     cdef int look(self, Request request, double now) except -1
+    cdef object error_of(self, Request request, double now)
     cdef object fail(self, object error, Request request, bint in_backend)
     cdef object fail_locked(self, object error)
 

@@ -36,6 +36,7 @@ cdef enum:
 cdef class Request:
     """A call in flight. It goes on, and keeps its arrays alive, even if this handle is dropped."""
 
+    @cython.binding(True)
     def wait(self, timeout=None):
         """Give what the blocking call would. May be repeated.
 
@@ -53,6 +54,7 @@ cdef class Request:
             self.executor.wait(self, DONE)
         return self.result
 
+    @cython.binding(True)
     def done(self):
         """Whether the work is complete, without blocking. Raises if it has failed."""
         if self.phase != DONE:
@@ -390,12 +392,14 @@ cdef class Executor(Advanceable):
             if check:
                 now = clock_now()
                 for request in self.unfinished():
-                    if not request.waiters and request.phase != DONE:
-                        self.look(request, now)
+                    if not request.waiters and request.phase != DONE and self.health.state == OPEN:
+                        self.error_of(request, now)
             return moved
         except CommError:
-            self.health.raised = raised  # it is for the communicator's next call to raise
             return False
+        finally:
+            if self.health.halted:
+                self.health.raised = raised  # the fault is for the communicator's next call to raise
 
     # Waiting
 
@@ -491,14 +495,17 @@ cdef class Executor(Advanceable):
         return slept
 
     cdef int look(self, Request request, double now) except -1:
-        """Raise if the request can never finish: at a fault, a peer's exit, or its deadline."""
+        error = self.error_of(request, now)
+        if error is not None and request.phase != DONE:
+            self.health.raised = True
+            raise error
+        return 0
+
+    cdef object error_of(self, Request request, double now):
+        """None unless the request can never finish: at a fault, a peer's exit, or its deadline."""
         cdef double overdue = request.overdue(now) if now else 0
         if self.health.state != OPEN or self.health.peers_left or overdue:
-            error = self.health.check(request.calls(), overdue)
-            if error is not None and request.phase != DONE:
-                self.health.raised = True
-                raise error
-        return 0
+            return self.health.check(request.calls(), overdue)
 
     # Failing
 
@@ -509,7 +516,7 @@ cdef class Executor(Advanceable):
         try:
             calls = [] if request is None else request.calls()
             error = self.health.explain(error, calls[0] if calls else None, in_backend)
-            self.health.raised |= isinstance(error, CommError)
+            self.health.raised = True
             return error
         finally:
             self.health.explaining -= 1

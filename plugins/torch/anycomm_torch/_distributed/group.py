@@ -39,7 +39,7 @@ def _reduction(opts: Any) -> str:
             f"the anycomm backend has no ReduceOp.{op.name}; use SUM, PRODUCT, MIN, MAX or AVG, "
             'or a group from new_group(backend="gloo")'
         )
-    return _REDUCTIONS[op]
+    return str(_REDUCTIONS[op])
 
 
 def _root(opts: Any) -> int:
