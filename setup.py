@@ -13,6 +13,7 @@ DIRECTIVES = {
     "embedsignature": False,
     "auto_pickle": False,
     "annotation_typing": False,
+    "initializedcheck": False,
 }
 
 

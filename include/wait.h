@@ -79,34 +79,66 @@ static inline int spin_on(Poll poll, void *subject) {
     return state;
 }
 
-/* Polls until done (1), or until a signal comes or the seconds pass (0). `idle` is how long the
-   caller has already waited with no progress. */
-static inline int wait_on(WaitWord *word, Poll poll, void *subject, double seconds, double idle) {
-    double now = clock_now(), end = now + seconds, moved = now - idle;
+/* Polls, spinning and yielding, until it is done, the clock passes `end` (POLL_MOVED), or it is time
+   to sleep (POLL_IDLE). `idle` is how long the caller has already waited with no progress. */
+static inline int poll_eagerly(Poll poll, void *subject, double end, double idle) {
+    double moved = clock_now() - idle;
     for (;;) {
         int state = spin_on(poll, subject);
-        if (state == POLL_DONE) return 1;
-        now = clock_now();
-        if (now >= end) return 0;
+        if (state == POLL_DONE) return POLL_DONE;
+        double now = clock_now();
+        if (now >= end) return POLL_MOVED;
         if (state == POLL_MOVED) {
             moved = now;
-        } else if (now - moved < YIELD_SECONDS && HINT(yields_to_skip) <= 0) {
+        } else if (HINT(yields_to_skip) > 0) {
+            SET_HINT(yields_to_skip, HINT(yields_to_skip) - 1);
+            return POLL_IDLE;
+        } else if (now - moved < YIELD_SECONDS) {
             yield_core(now);
         } else {
-            if (HINT(yields_to_skip) > 0) SET_HINT(yields_to_skip, HINT(yields_to_skip) - 1);
-            double left = end - now;
-            struct timespec span = {(time_t)left, (long)((left - (double)(time_t)left) * 1e9)};
-            uint32_t wakes = atomic_load(&word->wakes);
-            atomic_fetch_add(&word->sleepers, 1);
-            atomic_thread_fence(memory_order_seq_cst);
-            state = poll(subject);
-            int interrupted = state == POLL_IDLE &&
-                              syscall(SYS_futex, &word->wakes, FUTEX_WAIT, wakes, &span, NULL, 0) &&
-                              errno == EINTR;
-            atomic_fetch_sub(&word->sleepers, 1);
-            if (state == POLL_DONE) return 1;
-            if (interrupted) return 0;
+            return POLL_IDLE;
         }
+    }
+}
+
+/* Polls while that makes progress, for a few milliseconds at most, and never waits. */
+static inline int poll_while_moving(Poll poll, void *subject) {
+    int state = poll(subject);
+    if (state != POLL_MOVED) return state;
+    for (double end = clock_now() + 2e-3; state == POLL_MOVED && clock_now() < end;) state = poll(subject);
+    return state == POLL_DONE ? POLL_DONE : POLL_MOVED;
+}
+
+/* To sleep: `add_sleeper`, poll once more, `sleep_until` if that was idle, and `remove_sleeper`. */
+static inline uint32_t add_sleeper(WaitWord *word) {
+    uint32_t wakes = atomic_load(&word->wakes);
+    atomic_fetch_add(&word->sleepers, 1);
+    atomic_thread_fence(memory_order_seq_cst);
+    return wakes;
+}
+
+/* True if a signal ended the sleep. */
+static inline int sleep_until(WaitWord *word, uint32_t wakes, double end) {
+    double left = end - clock_now();
+    if (left <= 0) return 0;
+    struct timespec span = {(time_t)left, (long)((left - (double)(time_t)left) * 1e9)};
+    return syscall(SYS_futex, &word->wakes, FUTEX_WAIT, wakes, &span, NULL, 0) && errno == EINTR;
+}
+
+static inline void remove_sleeper(WaitWord *word) { atomic_fetch_sub(&word->sleepers, 1); }
+
+/* Polls until done (1), or until a signal comes or the seconds pass (0). */
+static inline int wait_on(WaitWord *word, Poll poll, void *subject, double seconds, double idle) {
+    double end = clock_now() + seconds;
+    for (;;) {
+        int state = poll_eagerly(poll, subject, end, idle);
+        if (state != POLL_IDLE) return state == POLL_DONE;
+        uint32_t wakes = add_sleeper(word);
+        state = poll(subject);
+        int interrupted = state == POLL_IDLE && sleep_until(word, wakes, end);
+        remove_sleeper(word);
+        if (state == POLL_DONE || interrupted) return state == POLL_DONE;
+        idle = 0;
     }
 }
 

@@ -11,3 +11,8 @@ cdef extern from "wait.h" nogil:
     void wake_sleepers(WaitWord *word)
     int spin_on(Poll poll, void *subject)
     bint wait_on(WaitWord *word, Poll poll, void *subject, double seconds, double idle)
+    int poll_eagerly(Poll poll, void *subject, double end, double idle)
+    int poll_while_moving(Poll poll, void *subject)
+    unsigned add_sleeper(WaitWord *word)
+    bint sleep_until(WaitWord *word, unsigned wakes, double end)
+    void remove_sleeper(WaitWord *word)

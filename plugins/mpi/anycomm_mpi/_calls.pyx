@@ -117,11 +117,23 @@ cdef class Transfers:
 
     cdef Word *requests
     cdef Word only
-    cdef size_t count, finished
+    cdef size_t count, finished, room
 
     def __dealloc__(self):
         if self.requests != &self.only:
             free(self.requests)
+
+    cdef int make_room(self, size_t more) except -1:
+        if self.count + more <= self.room:
+            return 0
+        cdef Word *larger = <Word *>malloc((self.count + more) * sizeof(Word))
+        if larger == NULL:
+            raise MemoryError
+        memcpy(larger, self.requests, self.count * sizeof(Word))
+        if self.requests != &self.only:
+            free(self.requests)
+        self.requests, self.room = larger, self.count + more
+        return 0
 
     cdef int poll(self) noexcept nogil:
         cdef Word[STATUS_WORDS] status
@@ -263,6 +275,8 @@ cdef class Calls:
     cdef Word comm
     cdef int own_rank, ranks
     cdef bint host_only
+    cdef object dtype, reduction  # of the latest reduction, and their handles
+    cdef Reduction handles
 
     def connect(self, comm, bint host_only):
         self.comm, self.own_rank, self.ranks = word(comm.handle), comm.rank, comm.size
@@ -290,31 +304,25 @@ cdef class Calls:
 
     def post(self, sends, recvs, stream):
         cdef Transfers handle = Transfers.__new__(Transfers)
-        cdef size_t nbytes = 0, start, most = 0
+        cdef Py_ssize_t index, count = len(recvs), total = count + len(sends)
+        cdef size_t nbytes = 0, start
         cdef int code = 0, peer
         cdef char *data
-        cdef Transfer call
-        for transfers in (recvs, sends):
-            for buffer, _ in transfers:
-                self.address_of(buffer, &nbytes)
-                most += (nbytes + MESSAGE_BYTES - 1) // MESSAGE_BYTES
-        handle.requests = &handle.only if most <= 1 else <Word *>malloc(most * sizeof(Word))
-        if handle.requests == NULL:
-            raise MemoryError
-        for transfers in (recvs, sends):
-            call = irecv if transfers is recvs else isend
-            for buffer, peer in transfers:
-                data, start = self.address_of(buffer, &nbytes), 0
-                with nogil:
-                    while start < nbytes and not code:
-                        code = call(
-                            data + start, <int>min(nbytes - start, <size_t>MESSAGE_BYTES), BYTE, peer,
-                            0, self.comm, &handle.requests[handle.count],
-                        )
-                        handle.count, start = handle.count + 1, start + MESSAGE_BYTES
-                    if handle.count == most and not code:
-                        code = handle.poll()
-                check(code)
+        handle.requests, handle.room = &handle.only, 1
+        for index in range(total):
+            buffer, peer = recvs[index] if index < count else sends[index - count]
+            data, start = self.address_of(buffer, &nbytes), 0
+            handle.make_room(total - index + (nbytes - 1) // MESSAGE_BYTES)
+            with nogil:
+                while start < nbytes and not code:
+                    code = (irecv if index < count else isend)(
+                        data + start, <int>min(nbytes - start, <size_t>MESSAGE_BYTES), BYTE, peer, 0,
+                        self.comm, &handle.requests[handle.count],
+                    )
+                    handle.count, start = handle.count + 1, start + MESSAGE_BYTES
+                if index == total - 1 and not code:
+                    code = handle.poll()
+            check(code)
         return None if handle.finished == handle.count else handle
 
     def receive(self, buffer, int peer):
@@ -330,15 +338,16 @@ cdef class Calls:
         """Its `nbytes` is the smaller buffer's."""
         cdef Collective call = Collective.__new__(Collective)
         cdef size_t x_bytes = -1, out_bytes = -1
-        cdef Reduction handles
         call.kind, call.root, call.block, call.itemsize = kind, root, block, 1
         call.comm, call.rank, call.size = self.comm, self.own_rank, self.ranks
         call.source, call.target = self.address_of(x, &x_bytes), self.address_of(out, &out_bytes)
         call.nbytes = min(x_bytes, out_bytes) if kind != BARRIER else 0
         if reduction is not None:
-            handles = (<dict>REDUCTIONS[x.dtype])[reduction]
-            call.datatype, call.op = handles.datatype, handles.op
-            call.itemsize, call.average = handles.itemsize, handles.average
+            dtype = x.dtype
+            if dtype is not self.dtype or reduction is not self.reduction:
+                self.handles, self.dtype, self.reduction = REDUCTIONS[dtype][reduction], dtype, reduction
+            call.datatype, call.op = self.handles.datatype, self.handles.op
+            call.itemsize, call.average = self.handles.itemsize, self.handles.average
         return call
 
     def barrier(self, stream, block):

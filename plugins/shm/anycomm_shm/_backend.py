@@ -13,8 +13,8 @@ class ShmBackend(Channel, Backend):
         if size == 1:
             return
         self.attach(bootstrap.shared_memory(Channel.nbytes(size)), rank, size)
-        cards = bootstrap.all_gather(struct.pack("qQ", os.getpid(), self.probe_address()))
-        peers = [struct.unpack("qQ", card) for card in cards]
+        records = bootstrap.all_gather(struct.pack("qQ", os.getpid(), self.probe_address()))
+        peers = [struct.unpack("qQ", record) for record in records]
 
         def all_can_copy() -> bool:
             allowed = os.environ.get("ANYCOMM_SHM_SINGLE_COPY") != "0" and self.probe(peers)

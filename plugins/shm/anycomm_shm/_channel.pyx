@@ -1,144 +1,111 @@
-"""The Backend methods, on the state machines in C."""
+"""The Backend methods, on the state machines in C. The executor calls those directly."""
 
 cimport cython
+from compiled_channel cimport (
+    COMPILED_CHANNEL_CAPSULE, OP_ALL_GATHER, OP_ALL_REDUCE, OP_ALL_TO_ALL, OP_BARRIER, OP_BROADCAST,
+    OP_GATHER, OP_REDUCE, OP_REDUCE_SCATTER, OP_SCATTER, CollectiveCall, CompiledChannel, Message,
+)
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memset
+from span cimport Span
+from wait cimport POLL_DONE, Poll, WaitWord, poll_while_moving, wait_on
 
 import os
 
 cdef extern from "channel.h" nogil:
-    ctypedef struct WaitWord:
-        pass
-    ctypedef struct Transfer:
-        char *data
-        size_t nbytes
-        size_t *unfinished
-        int peer
-    ctypedef struct Collective:
-        int op, source "from", to, stacked, dtype, reduction
-        const char *x
-        char *out
-        size_t nbytes
     ctypedef struct CChannel "Channel":
-        int rank, size, single_copy, error, error_peer
-        WaitWord *wait_word
+        CompiledChannel base
+        int rank, error_peer, single_copy
         uint64_t probe
-        Collective now
-    enum: OP_BARRIER, OP_MOVE, OP_REDUCE, OP_REDUCE_SCATTER, EVERY_RANK
-    enum: ECANCELED, EMSGSIZE
-    enum: POLL_IDLE, POLL_DONE, POLL_MOVED
-    ctypedef int (*Poll)(void *) noexcept nogil
-    int spin_on(Poll, void *)
-    int wait_on(WaitWord *, Poll, void *, double, double)
-    double clock_now()
-    WaitWord *own_wait_word(CChannel *)
+    enum: ECANCELED
     size_t channel_nbytes(int)
     int channel_attach(CChannel *, char *, int, int)
     void channel_release(CChannel *)
     int channel_probe(CChannel *, int, int, char *)
     void c_let_siblings_copy "let_siblings_copy"()
-    int message_try(CChannel *, int, int, char *, size_t)
-    void message_queue(CChannel *, int, Transfer *)
-    int messages_advance(CChannel *)
-    int collective_poll(void *)
+    void message_post(CompiledChannel *, Message *)
+    int message_poll(void *) noexcept
+    void collective_start(CompiledChannel *, const CollectiveCall *)
+    int collective_poll(void *) noexcept
 
-cdef dict DTYPES = {
-    name: code
-    for code, name in enumerate(
-        "int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64".split()
-    )
-}
-cdef dict REDUCTIONS = {name: code for code, name in enumerate("sum prod min max avg".split())}
-
-cdef enum:
-    KEEP_GIL_BYTES = 16384
-
-# How long a poll may go on copying. Each return to Python may cost a wait for the GIL.
-cdef double POLL_SECONDS = 2e-3
+cdef list DTYPES = (
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64".split()
+)
+cdef list REDUCTIONS = "sum prod min max avg".split()
 
 
 def let_siblings_copy():
     c_let_siblings_copy()
 
 
-cdef inline char *address_of(buffer, size_t *nbytes) except? NULL:
+cdef Span span_of(buffer) except *:
     """The core keeps a buffer alive until its work is done."""
     cdef Py_buffer view
     if buffer is None:
-        return NULL
+        return Span(NULL, 0, NULL)
     PyObject_GetBuffer(buffer, &view, PyBUF_SIMPLE)
-    nbytes[0] = view.len
     PyBuffer_Release(&view)
-    return <char *>view.buf
+    return Span(<char *>view.buf, view.len, NULL)
 
 
-cdef int while_moving(Poll poll, void *subject, bint spin) noexcept nogil:
-    cdef double end = clock_now() + POLL_SECONDS
-    cdef int state = POLL_MOVED
-    while state == POLL_MOVED and clock_now() < end:
-        state = spin_on(poll, subject) if spin else poll(subject)
-    return state
-
-
-cdef struct Progress:
-    CChannel *channel
-    size_t unfinished
+cdef struct Batch:
+    Message *messages
+    size_t count, finished
 
 
 cdef int batch_poll(void *subject) noexcept nogil:
-    cdef Progress *progress = <Progress *>subject
-    cdef int moved = progress.unfinished and messages_advance(progress.channel)
-    if not progress.unfinished or progress.channel.error:
-        return POLL_DONE
-    return POLL_MOVED if moved else POLL_IDLE
-
-
-@cython.freelist(4)
-cdef class Running:
-    """A handle on the channel's collective or, as a Batch, on some of its messages."""
-
-    cdef Channel channel
-    cdef WaitWord *wait_word
-    cdef Poll poll
-    cdef void *subject
-
-    def done(self):
-        cdef int state
-        self.channel.check()
-        with nogil:
-            state = while_moving(self.poll, self.subject, False)
-        self.channel.check()
-        return state == POLL_DONE
-
-    def wait(self, double seconds):
-        cdef bint finished
-        self.channel.check()
-        with nogil:
-            finished = wait_on(self.wait_word, self.poll, self.subject, seconds, 0)
-        self.channel.check()
-        return finished
+    cdef Batch *batch = <Batch *>subject
+    while batch.finished < batch.count:
+        state = message_poll(&batch.messages[batch.finished])
+        if not batch.messages[batch.finished].finished:
+            return state
+        batch.finished += 1
+    return POLL_DONE
 
 
 @cython.final
-cdef class Batch(Running):
-    cdef Progress progress
-    cdef Transfer *transfers
-    cdef size_t count
+cdef class Running:
+    """A handle on the channel's collective, or on a batch of its messages."""
+
+    cdef Channel channel
+    cdef WaitWord *word
+    cdef Poll poll
+    cdef void *subject
+    cdef Batch batch
 
     def __dealloc__(self):
-        # The channel's queues still point at unfinished transfers, which only a failure leaves.
-        if self.progress.unfinished and self.channel is not None:
-            self.channel.c.error = self.channel.c.error or ECANCELED
-        free(self.transfers)
+        # The channel's queues still point at unfinished messages, which only a failure leaves.
+        if self.batch.finished < self.batch.count and self.channel is not None:
+            self.channel.c.base.error = self.channel.c.base.error or ECANCELED
+        free(self.batch.messages)
+
+    cdef int check(self) except -1:
+        cdef Batch *batch = &self.batch
+        differs = batch.finished < batch.count and batch.messages[batch.finished].differs
+        self.channel._check(batch.messages[batch.finished].peer if differs else -1)
+        return 0
+
+    def done(self):
+        self.check()
+        with nogil:
+            state = poll_while_moving(self.poll, self.subject)
+        self.check()
+        return state == POLL_DONE
+
+    def wait(self, double seconds):
+        self.check()
+        with nogil:
+            finished = wait_on(self.word, self.poll, self.subject, seconds, 0)
+        self.check()
+        return finished
 
 
 cdef class Channel:
     cdef CChannel c
     cdef unsigned char[::1] memory
-    cdef object dtype, reduction  # the latest, and their codes
-    cdef int[2] codes
+    cdef readonly object _compiled
 
     @staticmethod
     def nbytes(size):
@@ -148,6 +115,7 @@ cdef class Channel:
         self.memory = memory
         if not channel_attach(&self.c, <char *>&self.memory[0], rank, size):
             raise MemoryError
+        self._compiled = PyCapsule_New(&self.c.base, COMPILED_CHANNEL_CAPSULE, NULL)
 
     def probe_address(self):
         return <uintptr_t>&self.c.probe
@@ -172,106 +140,72 @@ cdef class Channel:
     def __dealloc__(self):
         channel_release(&self.c)
 
-    @cython.final
-    cdef inline int check(self) except -1:
-        if self.c.error == EMSGSIZE:
-            raise ValueError(f"rank {self.c.error_peer} sent a message of another size")
-        if self.c.error:
-            raise OSError(
-                self.c.error,
-                f"copying with rank {self.c.error_peer} failed: {os.strerror(self.c.error)}",
-            )
-        return 0
+    cpdef _check(self, int differing_peer):
+        """Raise the channel's error, or that of a message from this peer; -1 is none."""
+        cdef int error = self.c.base.error
+        if error:
+            reason = os.strerror(error)
+            raise OSError(error, f"copying with rank {self.c.error_peer} failed: {reason}")
+        if differing_peer >= 0:
+            raise ValueError(f"rank {differing_peer} sent a message of another size")
 
     def supports(self, op, dtype, reduction, nbytes):
         return True
 
     def post(self, sends, recvs, stream):
-        cdef Batch batch = None
-        cdef Transfer *transfer
-        cdef char *data
-        cdef size_t nbytes = 0
-        cdef int receiving, peer
-        self.check()
-        for receiving in range(2):
-            transfers = recvs if receiving else sends
-            for buffer, peer in <tuple>transfers if type(transfers) is tuple else tuple(transfers):
-                data = address_of(buffer, &nbytes)
-                if message_try(&self.c, receiving, peer, data, nbytes):
-                    continue
-                if batch is None:
-                    batch = self.new_batch(len(sends) + len(recvs))
-                transfer = &batch.transfers[batch.count]
-                batch.count += 1
-                transfer.data, transfer.nbytes, transfer.peer = data, nbytes, peer
-                transfer.unfinished = &batch.progress.unfinished
-                message_queue(&self.c, receiving, transfer)
-        if batch is not None and sends:
-            with nogil:
-                messages_advance(&self.c)  # so that the receivers can start
-        return batch
-
-    cdef Batch new_batch(self, size_t most):
-        cdef Batch batch = Batch.__new__(Batch)
-        batch.transfers = <Transfer *>calloc(most, sizeof(Transfer))
-        if batch.transfers == NULL:
-            raise MemoryError
-        batch.channel, batch.progress.channel = self, &self.c
-        batch.wait_word, batch.poll, batch.subject = own_wait_word(&self.c), batch_poll, &batch.progress
-        return batch
-
-    @cython.final
-    cdef object start(self, int op, x, out, int source, int to, bint stacked, reduction, bint block):
-        cdef Collective *now = &self.c.now
-        cdef size_t x_bytes = 0, out_bytes = 0
-        cdef int state = POLL_IDLE
-        self.check()
-        memset(now, 0, sizeof(Collective))
-        now.op, now.source, now.to, now.stacked = op, source, to, stacked
-        now.x = address_of(x, &x_bytes)
-        now.out = address_of(out, &out_bytes)
-        now.nbytes = out_bytes if x is None else x_bytes // <size_t>self.c.size if stacked else x_bytes
-        if reduction is not None:
-            dtype = x.dtype
-            if dtype is not self.dtype or reduction is not self.reduction:
-                self.codes[0], self.codes[1] = DTYPES[dtype], REDUCTIONS[reduction]
-                self.dtype, self.reduction = dtype, reduction
-            now.dtype, now.reduction = self.codes[0], self.codes[1]
-        if now.nbytes * self.c.size <= KEEP_GIL_BYTES:
-            state = collective_poll(&self.c)
-            if block and state != POLL_DONE:
-                state = spin_on(collective_poll, &self.c)
-        if state == POLL_DONE:
-            self.check()
-            return None
         cdef Running running = Running.__new__(Running)
-        running.channel, running.wait_word = self, self.c.wait_word
+        cdef Batch *batch = &running.batch
+        cdef Message *message
+        self._check(-1)
+        batch.messages = <Message *>calloc(len(sends) + len(recvs) + 1, sizeof(Message))
+        if batch.messages == NULL:
+            raise MemoryError
+        running.channel, running.word = self, self.c.base.message_word
+        running.poll, running.subject = batch_poll, batch
+        for sending, transfers in ((True, sends), (False, recvs)):
+            for buffer, peer in transfers:
+                message = &batch.messages[batch.count]
+                message.span, message.peer, message.sending = span_of(buffer), peer, sending
+                message_post(&self.c.base, message)
+                batch.count += 1
+        return None if running.done() else running
+
+    cdef object start(self, int op, x, out, reduction, int root):
+        cdef CollectiveCall call = CollectiveCall(op, root, 0, 0, 0, span_of(x), span_of(out))
+        cdef Running running = Running.__new__(Running)
+        self._check(-1)
+        if reduction is not None:
+            call.dtype, call.reduction = DTYPES.index(x.dtype), REDUCTIONS.index(reduction)
+        collective_start(&self.c.base, &call)
+        running.channel, running.word = self, self.c.base.collective_word
         running.poll, running.subject = collective_poll, &self.c
         return running
 
     def barrier(self, stream, block):
-        return self.start(OP_BARRIER, None, None, EVERY_RANK, EVERY_RANK, False, None, block)
+        return self.start(OP_BARRIER, None, None, None, -1)
 
     def all_gather(self, x, out, stream, block):
-        return self.start(OP_MOVE, x, out, EVERY_RANK, EVERY_RANK, False, None, block)
+        return self.start(OP_ALL_GATHER, x, out, None, -1)
 
     def all_to_all(self, x, out, stream, block):
-        return self.start(OP_MOVE, x, out, EVERY_RANK, EVERY_RANK, True, None, block)
+        return self.start(OP_ALL_TO_ALL, x, out, None, -1)
 
     def broadcast(self, x, root, stream, block):
-        return self.start(OP_MOVE, x, x, root, EVERY_RANK, False, None, block)
+        if root == self.c.rank:
+            return self.start(OP_BROADCAST, x, None, None, root)
+        return self.start(OP_BROADCAST, None, x, None, root)
 
     def gather(self, x, out, root, stream, block):
-        return self.start(OP_MOVE, x, out, EVERY_RANK, root, False, None, block)
+        return self.start(OP_GATHER, x, out, None, root)
 
     def scatter(self, x, out, root, stream, block):
-        return self.start(OP_MOVE, x, out, root, EVERY_RANK, True, None, block)
+        return self.start(OP_SCATTER, x, out, None, root)
 
     def all_reduce(self, x, out, reduction, stream, block):
-        return self.start(OP_REDUCE, x, out, EVERY_RANK, EVERY_RANK, False, reduction, block)
+        return self.start(OP_ALL_REDUCE, x, out, reduction, -1)
 
     def reduce(self, x, out, reduction, root, stream, block):
-        return self.start(OP_REDUCE, x, out, EVERY_RANK, root, False, reduction, block)
+        return self.start(OP_REDUCE, x, out, reduction, root)
 
     def reduce_scatter(self, x, out, reduction, stream, block):
-        return self.start(OP_REDUCE_SCATTER, x, out, EVERY_RANK, EVERY_RANK, True, reduction, block)
+        return self.start(OP_REDUCE_SCATTER, x, out, reduction, -1)

@@ -21,37 +21,47 @@ static size_t pipe_bytes(int size) {
 
 size_t channel_nbytes(int size) {
     size_t ranks = (size_t)size;
-    return sizeof(WaitWord) + ranks * sizeof(Desk) + ranks * ranks * pipe_bytes(size);
+    return sizeof(WaitWord) + ranks * sizeof(RankArea) + ranks * ranks * pipe_bytes(size);
 }
 
 int channel_attach(Channel *channel, char *memory, int rank, int size) {
     size_t ranks = (size_t)size;
-    *channel = (Channel){.rank = rank, .size = size, .probe = PROBE};
-    channel->ring_bytes = ring_bytes(size);
-    channel->block_bytes = block_bytes(size);
-    channel->pipe_bytes = pipe_bytes(size);
-    channel->wait_word = (WaitWord *)memory;
-    channel->desks = (Desk *)(channel->wait_word + 1);
-    channel->pipes = (char *)(channel->desks + size);
-    channel->pids = calloc(ranks, sizeof(pid_t));
-    channel->ends = calloc(2 * ranks, sizeof(End));
-    channel->busy = calloc(2 * ranks, sizeof(int));
-    channel->sources = calloc(ranks, sizeof(char *));
-    channel->hands = calloc(ranks, sizeof(Hand));
-    for (int peer = 0; channel->hands && peer < size; peer++)
-        for (Hand *hand = &channel->hands[peer]; hand->count < BLOCKS; hand->count++)
-            hand->blocks[hand->count] = hand->count + BLOCKS * (rank > peer);
-    return channel->pids && channel->ends && channel->busy && channel->sources && channel->hands;
+    RankArea *areas = (RankArea *)(memory + sizeof(WaitWord));
+    *channel = (Channel){
+        .base = {.start_collective = collective_start, .poll_collective = collective_poll,
+                 .post = message_post, .poll_message = message_poll,
+                 .collective_word = (WaitWord *)memory, .message_word = &areas[rank].messages},
+        .rank = rank, .size = size, .probe = PROBE, .areas = areas,
+        .ring_bytes = ring_bytes(size), .block_bytes = block_bytes(size),
+        .pids = calloc(ranks, sizeof(pid_t)),
+        .ends = calloc(2 * ranks, sizeof(End)),
+        .free_blocks = calloc(ranks, sizeof(FreeBlocks)),
+        .busy = calloc(2 * ranks, sizeof(int)),
+        .sources = calloc(ranks, sizeof(char *)),
+        .addresses = calloc(ranks, sizeof(Addresses)),
+    };
+    if (!(channel->pids && channel->ends && channel->free_blocks && channel->busy && channel->sources &&
+          channel->addresses))
+        return 0;
+    char *pipes = (char *)(areas + size);
+    for (size_t peer = 0, own = (size_t)rank; peer < ranks; peer++) {
+        channel->ends[peer].pipe = (Pipe *)(pipes + (peer * ranks + own) * pipe_bytes(size));
+        channel->ends[ranks + peer].pipe = (Pipe *)(pipes + (own * ranks + peer) * pipe_bytes(size));
+        for (FreeBlocks *each = &channel->free_blocks[peer]; each->count < BLOCKS; each->count++)
+            each->blocks[each->count] = each->count + BLOCKS * (own > peer);
+    }
+    return 1;
 }
 
 void channel_release(Channel *channel) {
     free(channel->pids);
     free(channel->ends);
-    free(channel->hands);
+    free(channel->free_blocks);
     free(channel->busy);
     free(channel->sources);
+    free(channel->addresses);
     free(channel->bounce);
-    *channel = (Channel){.error = EBADF};
+    *channel = (Channel){.base.error = EBADF};
 }
 
 int channel_probe(Channel *channel, int peer, pid_t pid, char *address) {
@@ -59,7 +69,7 @@ int channel_probe(Channel *channel, int peer, pid_t pid, char *address) {
     channel->pids[peer] = pid;
     int allowed = copy_remote(channel, peer, (char *)&word, address, sizeof word, 0) &&
                   word == PROBE && copy_remote(channel, peer, (char *)&word, address, sizeof word, 1);
-    channel->error = 0;
+    channel->base.error = 0;
     return allowed;
 }
 

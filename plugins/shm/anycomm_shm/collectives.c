@@ -1,29 +1,32 @@
 /* Collectives, as rounds: every rank fills its slot, waits for all the others, and reads theirs.
 
-   Two slots a rank are enough. One that starts round r + 2 has seen every rank show round r + 1,
+   Each slot carries its call's signature, and no result is written before a round has shown that
+   all agree.
+
+   Two slots a rank are enough. One that starts round r + 2 has seen every rank publish round r + 1,
    which each did only after reading round r. For the same reason a rank may then write in any
    part of round r's slots, and it takes a part that it read: those lines are in its own cache,
    and fetching them back from a distant reader would make a round several times slower. */
 #include "channel.h"
 
-#define SINGLE_COPY_BYTES (64 << 10)
 #define SINGLE_COPY_STEP (16 << 20)
+#define ROUND_BYTES (128 << 10) /* for each rank: few enough to stay in its own cache */
+#define PIPELINE_BYTES (32 << 10)
 /* Past this many bytes read from all peers, it is quicker for each rank to reduce only a share. */
 #define SHARE_BYTES (16 << 10)
-#define TRADE_BYTES (2 << 20)
-#define PAIR_BYTES (256 << 10) /* two ranks' rounds are small enough to stay in their own caches */
 #define STREAM_BYTES (8 << 20)
 
-/* A result too large to stay in the cache is written past it, which saves reading it first. */
-static void deliver(Channel *channel, char *out, const char *from, size_t nbytes) {
-    if (channel->now.nbytes >= STREAM_BYTES && nbytes >= LONG_BYTES) copy_long(out, from, nbytes, 1);
-    else copy_shared(out, from, nbytes);
-}
-
-enum { FIRST, SECOND };
+enum {
+    PIECE,      /* a piece of the inputs passes through the slots */
+    SHARES,     /* each rank's reduced share of that piece does */
+    ADDRESSES,  /* the ranks say where their arrays are */
+    COPYING,    /* they copy straight between those, with no round */
+    LAST_ROUND, /* nothing moves: a barrier, or the news that a rank's arrays are free again */
+    FINISHED,
+};
 
 static Slot *slot_of(Channel *channel, int rank, uint64_t round) {
-    return &channel->desks[rank].slots[round & 1];
+    return &channel->areas[rank].slots[round & 1];
 }
 
 static int among(int who, int rank) { return who == EVERY_RANK || who == rank; }
@@ -34,39 +37,22 @@ static int peer_at(Channel *channel, int step) {
     return peer < channel->size ? peer : peer - channel->size;
 }
 
-static size_t rows(Channel *channel) { return channel->now.stacked ? (size_t)channel->size : 1; }
-
-/* Where `rank`'s row starts, when rows are `stride` apart. */
-static size_t row_at(Collective *now, int rank, size_t stride) {
-    return now->stacked ? (size_t)rank * stride : 0;
+/* Where in an input the part for `rank` starts, and where in a result the part from `rank` does. */
+static size_t input_at(Collective *now, int rank) { return now->stacked ? (size_t)rank * now->nbytes : 0; }
+static size_t result_at(Collective *now, int rank) {
+    return now->from == EVERY_RANK && !now->reducing ? (size_t)rank * now->nbytes : 0;
 }
 
-/* Where `rank` leaves what all are to read. Neighbours trade places on every other use of a slot. */
-static char *notice(Channel *channel, int rank, uint64_t round) {
+/* Where `rank` leaves what all are to read. Neighbours swap places on every other use of a slot. */
+static char *common_area(Channel *channel, int rank, uint64_t round) {
     int place = rank ^ (int)(round >> 1 & 1);
     return slot_of(channel, place < channel->size ? place : rank, round)->large;
 }
 
-/* Where one rank leaves this round's `nbytes` for another. The two trade places likewise. */
-static char *letter(Channel *channel, int from, int to, size_t nbytes) {
-    int traded = channel->round >> 1 & 1;
-    return slot_of(channel, traded ? to : from, channel->round)->large + (size_t)(traded ? from : to) * nbytes;
-}
-
-static char *out_from(Collective *now, int rank) {
-    return now->out + (now->from == EVERY_RANK ? (size_t)rank * now->nbytes : 0) + now->offset;
-}
-
-static int in_one_copy(Channel *channel) {
-    Collective *now = &channel->now;
-    if (!channel->single_copy || now->op != OP_MOVE || now->nbytes < SINGLE_COPY_BYTES) return 0;
-    int trade = channel->size == 2 && now->from == EVERY_RANK && now->to == EVERY_RANK;
-    return !(trade && now->nbytes < TRADE_BYTES && trading_beats_one_copy());
-}
-
-static int in_shares(Channel *channel) {
-    return channel->now.op == OP_REDUCE &&
-           channel->now.nbytes * (size_t)(channel->size - 1) > SHARE_BYTES;
+/* Where one rank leaves this round's `nbytes` for another. The two swap places likewise. */
+static char *pair_area(Channel *channel, int from, int to, size_t nbytes) {
+    int swapped = channel->round >> 1 & 1;
+    return slot_of(channel, swapped ? to : from, channel->round)->large + (size_t)(swapped ? from : to) * nbytes;
 }
 
 static size_t whole_share(Channel *channel) {
@@ -82,132 +68,231 @@ static size_t share(Channel *channel, int rank, size_t *start) {
 }
 
 /* Where the current piece passes from one rank to another. */
-static char *passage(Channel *channel, int from, int to) {
+static char *transfer_area(Channel *channel, int from, int to) {
     Collective *now = &channel->now;
-    if (in_shares(channel)) return letter(channel, from, to, whole_share(channel));
-    if (now->piece * rows(channel) <= CELL_BYTES)
-        return slot_of(channel, from, channel->round)->small + row_at(now, to, now->piece);
-    return now->stacked ? letter(channel, from, to, now->piece) : notice(channel, from, channel->round);
+    if (now->in_shares) return pair_area(channel, from, to, whole_share(channel));
+    if (!now->stacked)
+        return now->piece <= CELL_BYTES ? slot_of(channel, from, channel->round)->small
+                                        : common_area(channel, from, channel->round);
+    /* A rank has no row for itself there. */
+    if (now->piece * (size_t)(channel->size - 1) <= CELL_BYTES)
+        return slot_of(channel, from, channel->round)->small + (size_t)(to - (to > from)) * now->piece;
+    return pair_area(channel, from, to, now->piece);
+}
+
+/* A result too large to stay in the cache is written past it, which saves reading it first. */
+static void deliver(Collective *now, size_t offset, char *from, size_t nbytes) {
+    Span *out = &now->call.out;
+    if (now->nbytes >= STREAM_BYTES && nbytes >= LONG_BYTES && !out->layout) copy_long(out->data + offset, from, nbytes, 1);
+    else copy_shared(from, out, offset, nbytes, 0);
+}
+
+static size_t next_piece(Channel *channel) {
+    Collective *now = &channel->now;
+    size_t left = now->nbytes - now->offset, size = (size_t)channel->size;
+    if (left <= 64 || (left <= PIPELINE_BYTES && left * size <= SLOT_BYTES)) return left;
+    size_t each = smaller(ROUND_BYTES, SLOT_BYTES / size) & ~(size_t)63;
+    size_t most = now->stacked ? each : each * size;
+    /* Where data goes one way, several pieces let its writer and its reader work at once. */
+    if (now->from != now->to) most = smaller(most, now->nbytes / 4 > PIPELINE_BYTES ? whole_lines(now->nbytes / 4) : PIPELINE_BYTES);
+    return smaller(left, most);
 }
 
 static void fill(Channel *channel, Slot *slot) {
     Collective *now = &channel->now;
-    if (now->op == OP_BARRIER || now->phase == SECOND) return;
-    size_t left = now->nbytes - now->offset;
-    if (in_one_copy(channel)) {
-        now->piece = smaller(left, SINGLE_COPY_STEP);
-        slot->address = now->x;
-        return;
+    Span *x = &now->call.x, *out = &now->call.out;
+    int rank = channel->rank;
+    if (now->phase == ADDRESSES) {
+        int willing = !x->layout && !out->layout && (!now->choice || prefers_single_copy(now->choice));
+        slot->addresses = (Addresses){x->data, out->data, willing};
     }
-    size_t size = (size_t)channel->size, room = size == 2 ? PAIR_BYTES : SLOT_BYTES;
-    size_t each = room / size & ~(size_t)63;
-    now->piece = smaller(left, now->stacked ? each : each * size);
-    if (!among(now->from, channel->rank)) return;
-    const char *x = now->x + now->offset;
-    int readers = in_shares(channel) || now->stacked ? channel->size - 1 : 1;
+    if (now->phase != PIECE) return;
+    now->piece = next_piece(channel);
+    if (!among(now->from, rank) || (now->to == rank && !now->in_shares)) return;
+    int readers = now->in_shares || now->stacked ? channel->size - 1 : 1;
     for (int step = 1; step <= readers; step++) {
         int peer = peer_at(channel, step);
-        size_t start = row_at(now, peer, now->nbytes);
-        size_t nbytes = in_shares(channel) ? share(channel, peer, &start) : now->piece;
-        copy_shared(passage(channel, channel->rank, peer), x + start, nbytes);
+        size_t start = input_at(now, peer), nbytes = now->in_shares ? share(channel, peer, &start) : now->piece;
+        copy_shared(transfer_area(channel, rank, peer), x, now->offset + start, nbytes, 1);
     }
 }
 
-/* Done while the others are still filling their slots. */
+static char *row_of(const Span *rows, int rank, int size) {
+    const Layout *layout = rows->layout;
+    return rows->data + rank * (layout ? layout->shape[0] / size * layout->strides[0] : (int64_t)rows->nbytes / size);
+}
+
+/* What goes from this rank to itself. It is copied while the others are still filling their slots. */
 static void copy_own(Channel *channel) {
     Collective *now = &channel->now;
+    Span *x = &now->call.x, *out = &now->call.out;
     int rank = channel->rank;
-    if (now->op != OP_MOVE || now->phase == SECOND) return;
-    if (!among(now->from, rank) || !among(now->to, rank)) return;
-    const char *x = now->x + row_at(now, rank, now->nbytes) + now->offset;
-    if (out_from(now, rank) != x) deliver(channel, out_from(now, rank), x, now->piece);
-}
-
-static void read_rows(Channel *channel) {
-    Collective *now = &channel->now;
-    for (int step = 1; step < channel->size && !channel->error; step++) {
-        int peer = peer_at(channel, step);
-        if (!among(now->from, peer)) continue;
-        Slot *slot = slot_of(channel, peer, channel->round);
-        if (in_one_copy(channel)) {
-            char *x = (char *)slot->address + row_at(now, channel->rank, now->nbytes) + now->offset;
-            copy_remote(channel, peer, out_from(now, peer), x, now->piece, 0);
-        } else {
-            deliver(channel, out_from(now, peer), passage(channel, peer, channel->rank), now->piece);
-        }
+    if (now->phase == SHARES && among(now->to, rank)) {
+        size_t start, nbytes = share(channel, rank, &start);
+        deliver(now, now->offset + start, common_area(channel, rank, channel->round), nbytes);
     }
+    if (now->reducing || !x->nbytes || !out->nbytes || (now->phase != PIECE && now->phase != COPYING)) return;
+    size_t from = input_at(now, rank) + now->offset, to = result_at(now, rank) + now->offset;
+    if (now->call.op == OP_ALL_GATHER && x->data == row_of(out, rank, channel->size)) return; /* in place */
+    if (x->layout) copy_spans(out, to, x, from, now->piece);
+    else deliver(now, to, x->data + from, now->piece);
 }
 
 /* Reduces straight out of the peers' slots, in rank order, so every rank gets the same bits. */
-static void reduce_slots(Channel *channel, char *out, const char *own, size_t nbytes) {
-    Collective *now = &channel->now;
-    for (int from = 0; from < channel->size; from++)
-        channel->sources[from] = passage(channel, from, channel->rank);
-    channel->sources[channel->rank] = own;
-    reduce(out, channel->sources, channel->size, nbytes, now->dtype, now->reduction);
-}
-
-static void read_shares(Channel *channel) {
-    Collective *now = &channel->now;
-    for (int step = 0; step < channel->size; step++) {
-        int peer = peer_at(channel, step);
-        size_t start, nbytes = share(channel, peer, &start);
-        deliver(channel, now->out + now->offset + start, notice(channel, peer, channel->round), nbytes);
+static void reduce_slots(Channel *channel, const Span *out, size_t to, size_t from, size_t nbytes) {
+    CollectiveCall *call = &channel->now.call;
+    _Alignas(64) char packed[8192];
+    size_t step = call->x.layout || out->layout ? sizeof packed : nbytes;
+    for (size_t at = 0; at < nbytes; at += step) {
+        size_t length = smaller(step, nbytes - at);
+        for (int peer = 0; peer < channel->size; peer++)
+            if (peer != channel->rank) channel->sources[peer] = transfer_area(channel, peer, channel->rank) + at;
+        if (call->x.layout) copy_strided(packed, &call->x, from + at, length, 1);
+        channel->sources[channel->rank] = call->x.layout ? packed : call->x.data + from + at;
+        char *result = out->layout ? packed : out->data + to + at;
+        reduce(result, channel->sources, channel->size, length, call->dtype, call->reduction);
+        if (out->layout) copy_strided(packed, out, to + at, length, 0);
     }
 }
 
-static void drain(Channel *channel) {
+/* The bytes at the end of a row that its sender copies, so that no rank is left with all the work. */
+static size_t pushed_bytes(Channel *channel) {
     Collective *now = &channel->now;
-    int rank = channel->rank, receives = among(now->to, rank);
-    if (in_shares(channel)) {
-        if (now->phase == FIRST) {
-            size_t start, nbytes = share(channel, rank, &start);
-            reduce_slots(channel, notice(channel, rank, channel->round + 1), now->x + now->offset + start, nbytes);
-            now->phase = SECOND;
-            return;
+    if (now->call.op == OP_GATHER) return now->nbytes;
+    return now->call.op == OP_BROADCAST ? now->nbytes / (size_t)channel->size & ~(size_t)63 : 0;
+}
+
+/* One step of a reduce whose root fetches its peers' inputs, into its own slot, which is idle. */
+static void reduce_directly(Channel *channel) {
+    Collective *now = &channel->now;
+    char *fetched = slot_of(channel, channel->rank, channel->round)->large;
+    now->piece = now->nbytes - now->offset;
+    if (now->to != channel->rank) return;
+    now->piece = smaller(now->piece, smaller(ROUND_BYTES, SLOT_BYTES / (size_t)channel->size & ~(size_t)63));
+    for (int peer = 0; peer < channel->size; peer++, fetched += now->piece) {
+        char *input = channel->addresses[peer].x + now->offset;
+        channel->sources[peer] = peer == channel->rank ? input : fetched;
+        if (peer != channel->rank && !copy_remote(channel, peer, fetched, input, now->piece, 0)) return;
+    }
+    reduce(now->call.out.data + now->offset, channel->sources, channel->size, now->piece, now->call.dtype, now->call.reduction);
+}
+
+/* One step of the single copies. */
+static void copy_directly(Channel *channel) {
+    Collective *now = &channel->now;
+    int rank = channel->rank;
+    size_t pushed = pushed_bytes(channel), pulled = now->nbytes - pushed, at = now->offset;
+    now->piece = smaller(now->nbytes - at, SINGLE_COPY_STEP);
+    for (int step = 1; step < channel->size && !channel->base.error; step++) {
+        int peer = peer_at(channel, step);
+        Addresses *theirs = &channel->addresses[peer];
+        if (among(now->from, peer) && among(now->to, rank) && at < pulled)
+            copy_remote(channel, peer, now->call.out.data + result_at(now, peer) + at,
+                        theirs->x + input_at(now, rank) + at, smaller(pulled - at, now->piece), 0);
+        if (among(now->from, rank) && among(now->to, peer) && at < pushed)
+            copy_remote(channel, peer, now->call.x.data + input_at(now, peer) + pulled + at,
+                        theirs->out + result_at(now, rank) + pulled + at, smaller(pushed - at, now->piece), 1);
+    }
+    copy_own(channel);
+}
+
+/* Reads the round that every rank has published, and gives the next phase. */
+static int drain(Channel *channel) {
+    Collective *now = &channel->now;
+    int rank = channel->rank, receives = among(now->to, rank), willing = 1;
+    size_t start, nbytes;
+    if (now->phase == LAST_ROUND) return FINISHED;
+    if (now->phase == ADDRESSES) {
+        for (int peer = 0; peer < channel->size; peer++) {
+            channel->addresses[peer] = slot_of(channel, peer, channel->round)->addresses;
+            willing &= channel->addresses[peer].willing;
         }
-        if (receives) read_shares(channel);
-        now->phase = FIRST;
-    } else if (now->op == OP_BARRIER || now->phase == SECOND) {
-        now->finished = 1;
-        return;
-    } else if (receives && now->op == OP_MOVE) {
-        read_rows(channel);
+        /* A strided array leaves no choice, and its time would say nothing of the two ways. */
+        if (willing != channel->addresses[0].willing || now->call.x.layout || now->call.out.layout) now->choice = NULL;
+        if (now->choice) now->started = clock_now();
+        return willing ? COPYING : PIECE;
+    }
+    if (now->phase == PIECE && now->in_shares) {
+        Span area = {.data = common_area(channel, rank, channel->round + 1)};
+        nbytes = share(channel, rank, &start);
+        reduce_slots(channel, &area, 0, now->offset + start, nbytes);
+        return SHARES;
+    }
+    if (receives && now->phase == PIECE && now->reducing) {
+        reduce_slots(channel, &now->call.out, now->offset, input_at(now, rank) + now->offset, now->piece);
     } else if (receives) {
-        const char *own = now->x + row_at(now, rank, now->nbytes) + now->offset;
-        reduce_slots(channel, now->out + now->offset, own, now->piece);
+        for (int step = 1; step < channel->size; step++) {
+            int peer = peer_at(channel, step);
+            if (now->phase == SHARES) {
+                nbytes = share(channel, peer, &start);
+                deliver(now, now->offset + start, common_area(channel, peer, channel->round), nbytes);
+            } else if (among(now->from, peer)) {
+                deliver(now, result_at(now, peer) + now->offset, transfer_area(channel, peer, rank), now->piece);
+            }
+        }
     }
     now->offset += now->piece;
-    if (now->offset < now->nbytes) return;
-    /* After single copies, a last round tells each rank that its memory has been read. */
-    if (in_one_copy(channel)) now->phase = SECOND;
-    else now->finished = 1;
+    return now->offset < now->nbytes ? PIECE : FINISHED;
+}
+
+void collective_start(CompiledChannel *base, const CollectiveCall *call) {
+    Channel *channel = (Channel *)base;
+    Collective *now = &channel->now;
+    int op = call->op, size = channel->size;
+    now->call = *call;
+    now->from = op == OP_BROADCAST || op == OP_SCATTER ? call->root : EVERY_RANK;
+    now->to = op == OP_GATHER || op == OP_REDUCE ? call->root : EVERY_RANK;
+    now->stacked = op == OP_SCATTER || op == OP_ALL_TO_ALL || op == OP_REDUCE_SCATTER;
+    now->reducing = op >= OP_ALL_REDUCE;
+    now->nbytes = op == OP_ALL_TO_ALL ? call->x.nbytes / (size_t)size
+                  : now->stacked || !call->x.nbytes ? call->out.nbytes : call->x.nbytes;
+    /* Shares take a root three passes over about all the data, in place of one for each peer. */
+    now->in_shares = (op == OP_ALL_REDUCE || (op == OP_REDUCE && size - 1 > 2)) &&
+                     now->nbytes * (size_t)(size - 1) > SHARE_BYTES;
+    int may_copy_once = channel->single_copy && now->nbytes >= SINGLE_COPY_BYTES &&
+                        (!now->reducing || (op == OP_REDUCE && !now->in_shares));
+    now->choice = may_copy_once && channel->rank == 0 ? choice_for(channel->choices[op], now->nbytes) : NULL;
+    now->phase = !now->nbytes ? LAST_ROUND : may_copy_once ? ADDRESSES : PIECE;
+    now->offset = 0;
+    now->published = now->checked = 0;
 }
 
 int collective_poll(void *subject) {
     Channel *channel = subject;
     Collective *now = &channel->now;
     int state = POLL_IDLE;
-    if (now->finished || channel->error) return POLL_DONE;
-    if (!now->shown) {
+    if (now->phase == FINISHED || channel->base.error || channel->base.differs) return POLL_DONE;
+    if (now->phase == COPYING) {
+        (now->reducing ? reduce_directly : copy_directly)(channel);
+        now->offset += now->piece;
+        if (now->offset == now->nbytes) now->phase = LAST_ROUND;
+        return POLL_MOVED;
+    }
+    if (!now->published) {
         Slot *slot = slot_of(channel, channel->rank, ++channel->round);
         fill(channel, slot);
+        slot->signature = now->call.signature;
         atomic_store_explicit(&slot->round, channel->round, memory_order_release);
-        copy_own(channel);
-        now->shown = now->seen = 1;
+        if (now->checked) copy_own(channel);
+        now->published = now->seen = 1;
         state = POLL_MOVED;
     }
     for (; now->seen < channel->size; now->seen++) {
         Slot *slot = slot_of(channel, peer_at(channel, now->seen), channel->round);
         if (atomic_load_explicit(&slot->round, memory_order_acquire) != channel->round) return state;
+        now->disagreed |= slot->signature != now->call.signature;
     }
-    wake_sleepers(channel->wait_word);
-    drain(channel);
-    now->shown = 0;
-    if (now->finished) {
-        will_write(slot_of(channel, channel->rank, channel->round + 1), 1);
-        if (now->nbytes > CELL_BYTES && !now->stacked)
-            will_write(notice(channel, channel->rank, channel->round + 1), now->nbytes);
-    }
-    return now->finished || channel->error ? POLL_DONE : POLL_MOVED;
+    wake_sleepers(channel->base.collective_word);
+    channel->base.differs = now->disagreed;
+    if (now->disagreed) return POLL_DONE;
+    if (!now->checked) copy_own(channel);
+    now->checked = 1;
+    now->phase = drain(channel);
+    now->published = 0;
+    if (now->phase != FINISHED) return POLL_MOVED;
+    if (now->choice) record_copy(now->choice, channel->addresses[0].willing, clock_now() - now->started, now->nbytes);
+    will_write(slot_of(channel, channel->rank, channel->round + 1), 1);
+    if (now->nbytes > CELL_BYTES && !now->stacked && among(now->from, channel->rank))
+        will_write(common_area(channel, channel->rank, channel->round + 1), now->nbytes);
+    return POLL_DONE;
 }

@@ -55,21 +55,21 @@ __attribute__((target("avx2"))) static size_t copy_avx2(char *to, const char *fr
 #endif
 
 /* Plain loads fetch another core's lines faster than `rep movsb` does. */
-void copy_shared(char *to, const char *from, size_t nbytes) {
+void copy_lines(char *to, const char *from, size_t nbytes) {
     size_t at = 0;
 #ifdef __x86_64__
-    if (nbytes >= LONG_BYTES && __builtin_cpu_supports("avx2")) at = copy_avx2(to, from, nbytes);
+    if (__builtin_cpu_supports("avx2")) at = copy_avx2(to, from, nbytes);
 #endif
     copy(to + at, from + at, nbytes - at);
 }
 
-static int across(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing) {
+static int copy_across(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing) {
     while (nbytes) {
         struct iovec here = {local, nbytes}, there = {remote, nbytes};
         ssize_t copied = (writing ? process_vm_writev : process_vm_readv)(
             channel->pids[peer], &here, 1, &there, 1, 0);
         if (copied <= 0) {
-            channel->error = copied ? errno : EFAULT;
+            channel->base.error = copied ? errno : EFAULT;
             channel->error_peer = peer;
             return 0;
         }
@@ -83,12 +83,12 @@ static int across(Channel *channel, int peer, char *local, char *remote, size_t 
 int copy_remote(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing) {
     int awkward = nbytes >= LONG_BYTES && (writing ? is_awkward(remote, local) : is_awkward(local, remote));
     if (awkward && !channel->bounce) channel->bounce = aligned_alloc(4096, BOUNCE_BYTES + 4096);
-    if (!awkward || !channel->bounce) return across(channel, peer, local, remote, nbytes, writing);
+    if (!awkward || !channel->bounce) return copy_across(channel, peer, local, remote, nbytes, writing);
     char *bounce = channel->bounce + (((uintptr_t)remote + 2048) & 4095);
     for (size_t at = 0; at < nbytes; at += BOUNCE_BYTES) {
         size_t piece = smaller(nbytes - at, BOUNCE_BYTES);
         if (writing) copy(bounce, local + at, piece);
-        if (!across(channel, peer, bounce, remote + at, piece, writing)) return 0;
+        if (!copy_across(channel, peer, bounce, remote + at, piece, writing)) return 0;
         if (!writing) copy(local + at, bounce, piece);
     }
     return 1;

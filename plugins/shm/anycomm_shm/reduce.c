@@ -11,13 +11,12 @@
 #define VECTORISED
 #endif
 
-/* In the order of DTYPES in _channel.pyx. */
-enum { I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 };
-
 #define BLOCK_BYTES 4096
+/* The high half of a float's bits is then the nearest bfloat16, with ties to even. */
+#define ROUNDED(bits) ((bits) + 0x7fff + ((bits) >> 16 & 1))
 
 size_t dtype_size(int dtype) {
-    static const size_t sizes[] = {1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8};
+    static const size_t sizes[] = {[I8] = 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8};
     return sizes[dtype];
 }
 
@@ -120,7 +119,7 @@ VECTORISED static void narrow(uint16_t *out, const float *in, size_t count, int 
     size_t i = 0;
     if (dtype == BF16) {
         for (; i < count; i++) {
-            uint32_t bits = (Single){in[i]}.bits, nearest = bits + 0x7fff + (bits >> 16 & 1);
+            uint32_t bits = (Single){in[i]}.bits, nearest = ROUNDED(bits);
             out[i] = (uint16_t)(((bits & 0x7fffffff) > 0x7f800000 ? bits | 0x400000 : nearest) >> 16);
         }
         return;
@@ -131,10 +130,66 @@ VECTORISED static void narrow(uint16_t *out, const float *in, size_t count, int 
     for (; i < count; i++) out[i] = to_half(in[i]);
 }
 
+#ifdef HAS_F16C
+/* Sums of 16-bit floats that stay in registers. Each gives the bytes that it did: whole vectors.
+
+   Two bfloat16 share a 32-bit lane, so a shift and a mask widen them. A NaN that comes of adding
+   them has no low bits, so rounding leaves it one. */
+#define SUM_HALVES(isa, bits, load_half, store_half)                                               \
+    typedef float Floats##bits __attribute__((vector_size(bits / 8)));                             \
+    typedef uint32_t Words##bits __attribute__((vector_size(bits / 8), aligned(2), may_alias));    \
+    __attribute__((target(isa))) static size_t sum_bf16_##bits(                                    \
+        char *out, const char **sources, int count, size_t nbytes, int average) {                  \
+        const char *first = sources[0], *second = sources[1];                                      \
+        size_t at = 0;                                                                             \
+        for (; at + bits / 8 <= nbytes; at += bits / 8) {                                          \
+            Words##bits a = *(const Words##bits *)(first + at), b = *(const Words##bits *)(second + at); \
+            Floats##bits low = (Floats##bits)(a << 16) + (Floats##bits)(b << 16);                  \
+            Floats##bits high = (Floats##bits)(a & 0xffff0000) + (Floats##bits)(b & 0xffff0000);   \
+            for (int source = 2; source < count; source++) {                                       \
+                a = *(const Words##bits *)(sources[source] + at);                                  \
+                low += (Floats##bits)(a << 16), high += (Floats##bits)(a & 0xffff0000);            \
+            }                                                                                      \
+            if (average) low /= (float)count, high /= (float)count;                                \
+            a = (Words##bits)low, b = (Words##bits)high;                                           \
+            *(Words##bits *)(out + at) = ROUNDED(a) >> 16 | (ROUNDED(b) & 0xffff0000);             \
+        }                                                                                          \
+        return at;                                                                                 \
+    }                                                                                              \
+    __attribute__((target(isa))) static size_t sum_f16_##bits(                                     \
+        char *out, const char **sources, int count, size_t nbytes, int average) {                  \
+        const char *first = sources[0], *second = sources[1];                                      \
+        size_t at = 0;                                                                             \
+        for (; at + bits / 16 <= nbytes; at += bits / 16) {                                        \
+            Floats##bits total = _mm##bits##_cvtph_ps(load_half((const void *)(first + at))) +     \
+                                 _mm##bits##_cvtph_ps(load_half((const void *)(second + at)));     \
+            for (int source = 2; source < count; source++)                                         \
+                total += _mm##bits##_cvtph_ps(load_half((const void *)(sources[source] + at)));    \
+            if (average) total /= (float)count;                                                    \
+            store_half((void *)(out + at), _mm##bits##_cvtps_ph(total, 0));                        \
+        }                                                                                          \
+        return at;                                                                                 \
+    }
+
+SUM_HALVES("avx2,f16c", 256, _mm_loadu_si128, _mm_storeu_si128)
+SUM_HALVES("avx512f", 512, _mm256_loadu_si256, _mm256_storeu_si256)
+#endif
+
+static size_t sum_halves(char *out, const char **sources, int count, size_t nbytes, int dtype, int average) {
+#ifdef HAS_F16C
+    if (__builtin_cpu_supports("avx512f"))
+        return (dtype == F16 ? sum_f16_512 : sum_bf16_512)(out, sources, count, nbytes, average);
+    if (__builtin_cpu_supports("avx2"))
+        return (dtype == F16 ? sum_f16_256 : sum_bf16_256)(out, sources, count, nbytes, average);
+#endif
+    return 0;
+}
+
 /* 16-bit floats are accumulated in 32 bits and rounded once. */
 static void reduce_halves(char *out, const char **sources, int count, size_t nbytes, int dtype, int how) {
     _Alignas(64) float total[BLOCK_BYTES / 4], next[BLOCK_BYTES / 4];
-    for (size_t at = 0; at < nbytes; at += BLOCK_BYTES / 2) {
+    size_t at = how == SUM || how == AVG ? sum_halves(out, sources, count, nbytes, dtype, how == AVG) : 0;
+    for (; at < nbytes; at += BLOCK_BYTES / 2) {
         size_t length = smaller(nbytes - at, BLOCK_BYTES / 2) / 2;
         widen(total, (const uint16_t *)(sources[0] + at), length, dtype);
         for (int source = 1; source < count; source++) {

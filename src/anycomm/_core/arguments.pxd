@@ -1,12 +1,15 @@
 from anycomm._core.operations cimport Operation
-from anycomm._core.view cimport View
+from anycomm._core.view cimport Array
 
 cdef double seconds_of(object timeout) except -1
 cdef int rank_of(object rank, object name, int size) except -1
 cdef int reduction_of(object op, int code) except -1
 cdef object items_of(object items, str name, int size)
-cdef View source_of(object array, object name, object device)
-cdef View target_of(object array, object name, object device)
-cdef int check_rows(View x, int size) except -1
-cdef View result_of(Operation op, View x, object out, int rank, int size, object device)
-cdef int check_apart(list views, list names, int first_target) except -1
+cdef str item_name(list names, Py_ssize_t index)
+cdef object source_of(object array, object name, object device, Array *found)
+cdef object target_of(object array, object name, object device, Array *found)
+cdef int check_rows(Array *x, int size) except -1
+cdef object result_of(
+    Operation op, Array *x, object holder, object out, int rank, int size, object device, Array *found
+)
+cdef int check_apart(Array *arrays, int count, int sends) except -1

@@ -1,6 +1,7 @@
 """Checks a call's arguments, before anything is sent. A `name` is only used to word an error."""
 
 cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongAndOverflow
 from libc.stdint cimport int64_t
 from libc.stdlib cimport llabs
 
@@ -8,7 +9,7 @@ from anycomm._core.buffer cimport DTYPE_COUNT, ITEMSIZE
 from anycomm._core.operations cimport (
     APART, IN_PLACE, ONE_ROW, SAME_ROWS, SCATTER, STACKED, Operation,
 )
-from anycomm._core.view cimport MOST_DIMS, View, empty, read
+from anycomm._core.view cimport MOST_DIMS, Array, View, describe_plain, empty_like, read
 
 import numbers
 import operator
@@ -21,7 +22,7 @@ from anycomm._errors import is_interruption
 
 cnp.import_array()
 
-cdef object CPU = _CPU
+cdef object CPU = _CPU, SUM = REDUCTIONS[0]
 cdef dict REDUCTION_CODES = {name: code for code, name in enumerate(REDUCTIONS)}
 # For each dtype, a bit for each reduction that it takes.
 cdef int[DTYPE_COUNT] REDUCIBLE = [
@@ -47,17 +48,19 @@ def check_timeout(timeout):
 
 
 cdef int rank_of(object rank, object name, int size) except -1:
+    cdef int overflow
     if type(rank) is not int:
         if isinstance(rank, bool) or not hasattr(rank, "__index__"):
             raise TypeError(f"{name} is a rank, an integer from 0 to {size - 1}; got {rank!r}")
         rank = operator.index(rank)
-    if not 0 <= rank < size:
+    cdef long number = PyLong_AsLongAndOverflow(rank, &overflow)  # -1 if it is too long
+    if not 0 <= number < size:
         raise ValueError(f"{name}={rank} is not a rank of this communicator: use 0 to {size - 1}")
-    return rank
+    return number
 
 
 cdef int reduction_of(object op, int code) except -1:
-    found = REDUCTION_CODES.get(op) if isinstance(op, str) else None
+    found = 0 if op is SUM else REDUCTION_CODES.get(op) if isinstance(op, str) else None
     if found is None:
         kind = ValueError if isinstance(op, str) else TypeError
         raise kind(f"op is one of {', '.join(map(repr, REDUCTIONS))}; got {op!r}")
@@ -76,8 +79,23 @@ cdef object items_of(object items, str name, int size):
     return items
 
 
-cdef View source_of(object array, object name, object device):
-    """An array that the call reads. `device` is the communicator's."""
+cdef str item_name(list names, Py_ssize_t index):
+    """`names` starts with a pattern, and keeps the names made from it, since few are ever shown."""
+    while len(names) <= index + 1:
+        names.append(names[0].format(len(names) - 1))
+    return <str>names[index + 1]
+
+
+cdef object source_of(object array, object name, object device, Array *found):
+    """Describe an array that the call reads, and give its holder. `device` is the communicator's."""
+    if describe_plain(array, found):
+        return array
+    cdef View view = checked_view(array, name, device)
+    view.describe(found)
+    return view
+
+
+cdef View checked_view(object array, object name, object device):
     cdef View view
     try:
         view = read(array)
@@ -92,36 +110,43 @@ cdef View source_of(object array, object name, object device):
     return view
 
 
-cdef View target_of(object array, object name, object device):
-    """An array that the call writes."""
-    cdef View view = source_of(array, name, device)
-    if view.readonly:
+cdef object target_of(object array, object name, object device, Array *found):
+    """The same for an array that the call writes."""
+    holder = source_of(array, name, device, found)
+    if found.readonly:
         raise ValueError(f"{name} is read-only, but the result goes there; pass a writable array")
-    if not view.contiguous and overlaps_itself(view):
+    if found.span.layout != NULL and overlaps_itself(found):
         raise ValueError(f"{name} has elements that share memory, as a broadcast array has")
-    return view
+    return holder
 
 
 # Shapes
 
-cdef int check_rows(View x, int size) except -1:
+cdef tuple shape_of(int ndim, int64_t *dims):
+    return tuple([dims[axis] for axis in range(ndim)])
+
+
+cdef int check_rows(Array *x, int size) except -1:
     if not x.ndim or x.dims[0] != size:
-        raise ValueError(f"x needs a row for each rank, shape ({size}, ...); got {x.shape}")
+        shape = shape_of(x.ndim, x.dims)
+        raise ValueError(f"x needs a row for each rank, shape ({size}, ...); got {shape}")
     return 0
 
 
-cdef inline bint has_shape(View view, int ndim, int64_t *dims) noexcept:
+cdef inline bint has_shape(Array *array, int ndim, int64_t *dims) noexcept:
     cdef int axis
-    if view.ndim != ndim:
+    if array.ndim != ndim:
         return False
     for axis in range(ndim):
-        if view.dims[axis] != dims[axis]:
+        if array.dims[axis] != dims[axis]:
             return False
     return True
 
 
-cdef View result_of(Operation op, View x, object out, int rank, int size, object device):
-    """The array that the result goes to: `out`, held to the operation's rules, or a new one."""
+cdef object result_of(
+    Operation op, Array *x, object holder, object out, int rank, int size, object device, Array *found
+):
+    """As `target_of`, for `out`, held to the operation's rules, or for a new array like `x`."""
     cdef int64_t[MOST_DIMS + 1] dims
     cdef int added = op.shape == STACKED, dropped = op.shape == ONE_ROW, axis
     cdef int ndim = x.ndim + added - dropped
@@ -129,24 +154,24 @@ cdef View result_of(Operation op, View x, object out, int rank, int size, object
     for axis in range(dropped, x.ndim):
         dims[axis + added - dropped] = x.dims[axis]
     if out is None and op is not SCATTER:  # where the other ranks have no input to go by
-        return empty(x.kind.adapter, ndim, dims, x.code, x.device)
-    cdef View target = target_of(out, "out", device)
-    if target.code != x.code:
-        raise TypeError(f"out has dtype {target.dtype}, but the result is {x.dtype}")
-    if not has_shape(target, ndim, dims):
-        check_concatenated(target, ndim, dims, op.shape in (STACKED, SAME_ROWS) and ndim > 1)
-    if overlap(x, target) and not (
+        return empty_like(holder, ndim, dims, found)
+    target = target_of(out, "out", device, found)
+    if found.code != x.code:
+        raise TypeError(f"out has dtype {DTYPES[found.code]}, but the result is {DTYPES[x.code]}")
+    if not has_shape(found, ndim, dims):
+        check_concatenated(found, ndim, dims, op.shape in (STACKED, SAME_ROWS) and ndim > 1)
+    if overlap(x, found) and not (
         op.overlap != APART and (
-            is_row(x, target, 0, 1) if op.overlap == IN_PLACE
-            else is_row(target, x, rank, size) if dropped
-            else is_row(x, target, rank, size)
+            is_row(x, found, 0, 1) if op.overlap == IN_PLACE
+            else is_row(found, x, rank, size) if dropped
+            else is_row(x, found, rank, size)
         )
     ):
         raise overlap_error("x", "out")
     return target
 
 
-cdef int check_concatenated(View out, int ndim, int64_t *dims, bint allowed) except -1:
+cdef int check_concatenated(Array *out, int ndim, int64_t *dims, bint allowed) except -1:
     """`out` lacks the result's shape, so it must have the rows end to end, as torch does."""
     cdef int64_t[MOST_DIMS + 1] joined
     cdef int axis
@@ -156,11 +181,9 @@ cdef int check_concatenated(View out, int ndim, int64_t *dims, bint allowed) exc
         joined[0] *= dims[0]
         if has_shape(out, ndim - 1, joined):
             return 0
-    shape = tuple([dims[axis] for axis in range(ndim)])
-    either = ""
-    if allowed:
-        either = f" (or {tuple([joined[axis] for axis in range(ndim - 1)])}, concatenated)"
-    raise ValueError(f"out has shape {out.shape}, but the result's is {shape}{either}")
+    either = f" (or {shape_of(ndim - 1, joined)}, concatenated)" if allowed else ""
+    given, wanted = shape_of(out.ndim, out.dims), shape_of(ndim, dims)
+    raise ValueError(f"out has shape {given}, but the result's is {wanted}{either}")
 
 
 # Overlap
@@ -172,79 +195,84 @@ cdef object overlap_error(a, b):
     )
 
 
-cdef bint overlaps_itself(View view) noexcept:
+cdef bint overlaps_itself(Array *array) noexcept:
     """Whether some axis steps by less than the extent of the axes with smaller steps."""
     cdef int axis, inner
     cdef int64_t extent, step
-    for axis in range(view.ndim):
-        extent, step = ITEMSIZE[view.code], llabs(view.strides[axis])
-        for inner in range(view.ndim):
-            if inner != axis and llabs(view.strides[inner]) <= step:
-                extent += llabs(view.strides[inner]) * (view.dims[inner] - 1)
-        if view.dims[axis] > 1 and step < extent:
+    for axis in range(array.ndim):
+        extent, step = ITEMSIZE[array.code], llabs(array.strides[axis])
+        for inner in range(array.ndim):
+            if inner != axis and llabs(array.strides[inner]) <= step:
+                extent += llabs(array.strides[inner]) * (array.dims[inner] - 1)
+        if array.dims[axis] > 1 and step < extent:
             return True
     return False
 
 
-cdef inline (int64_t, int64_t) bounds(View view) noexcept:
-    cdef int64_t low = <int64_t>view.data, high = low + ITEMSIZE[view.code], reach
+cdef inline (int64_t, int64_t) bounds(Array *array) noexcept:
+    cdef int64_t low = <int64_t>array.span.data, high = low + ITEMSIZE[array.code], reach
     cdef int axis
-    if view.contiguous:
-        return low, low + view.nbytes
-    for axis in range(view.ndim):
-        reach = view.strides[axis] * (view.dims[axis] - 1)
+    if array.span.layout == NULL:
+        return low, low + array.span.nbytes
+    for axis in range(array.ndim):
+        reach = array.strides[axis] * (array.dims[axis] - 1)
         low, high = low + min(reach, 0), high + max(reach, 0)
     return low, high
 
 
-cdef object layout_of(View view):
-    """An array with the view's addresses. Its memory may be a device's, and is never read."""
+cdef object layout_of(Array *array):
+    """An array with the same addresses. Its memory may be a device's, and is never read."""
     return cnp.PyArray_New(
-        cnp.ndarray, view.ndim, <cnp.npy_intp *>view.dims, cnp.NPY_VOID,
-        <cnp.npy_intp *>view.strides, view.data, ITEMSIZE[view.code], 0, None,
+        cnp.ndarray, array.ndim, <cnp.npy_intp *>array.dims, cnp.NPY_VOID,
+        <cnp.npy_intp *>array.strides, array.span.data, ITEMSIZE[array.code], 0, None,
     )
 
 
-cdef inline bint overlap(View a, View b) except -1:
+cdef inline bint overlap(Array *a, Array *b) except -1:
     cdef int64_t a_low, a_high, b_low, b_high
     a_low, a_high = bounds(a)
     b_low, b_high = bounds(b)
-    if a_high <= b_low or b_high <= a_low or not a.nbytes or not b.nbytes or a.device != b.device:
+    if a_high <= b_low or b_high <= a_low or not a.span.nbytes or not b.span.nbytes or a.device != b.device:
         return False
-    return (a.contiguous and b.contiguous) or np.shares_memory(layout_of(a), layout_of(b))
+    return (a.span.layout == NULL and b.span.layout == NULL) or np.shares_memory(layout_of(a), layout_of(b))
 
 
-cdef bint is_row(View part, View whole, int index, int count) except -1:
+cdef bint is_row(Array *part, Array *whole, int index, int count) except -1:
     """Whether `part` is exactly the index-th of `count` equal parts of `whole`."""
-    if part.contiguous and whole.contiguous:
-        return part.data == whole.data + index * part.nbytes
+    if part.span.layout == NULL and whole.span.layout == NULL:
+        return part.span.data == whole.span.data + index * part.span.nbytes
     cdef int64_t height = whole.dims[0] // count if whole.ndim else 1
-    if part.data != whole.data + (index * height * whole.strides[0] if index else 0):
+    if part.span.data != whole.span.data + (index * height * whole.strides[0] if index else 0):
         return False
     return long_axes(part, part.dims[0] if part.ndim else 1) == long_axes(whole, height)
 
 
-cdef list long_axes(View view, int64_t height):
+cdef list long_axes(Array *array, int64_t height):
     """The length and stride of each axis longer than 1, with the first cut to `height`."""
-    lengths = [height, *view.shape[1:]]
-    return [(lengths[axis], view.strides[axis]) for axis in range(view.ndim) if lengths[axis] > 1]
+    lengths = [height, *shape_of(array.ndim, array.dims)[1:]]
+    return [(lengths[axis], array.strides[axis]) for axis in range(array.ndim) if lengths[axis] > 1]
 
 
-cdef int check_apart(list views, list names, int first_target) except -1:
-    """No array from `first_target` on, which are written, overlaps any other."""
-    cdef int a, b, count = len(views)
+cdef object exchange_overlap_error(int a, int b, int sends):
+    names = [f"sends[{at}]" if at < sends else f"recvs[{at - sends}]" for at in (a, b)]
+    return overlap_error(names[0], names[1])
+
+
+cdef int check_apart(Array *arrays, int count, int sends) except -1:
+    """In an exchange, whose arrays start with its sends, no receive overlaps any other array."""
+    cdef int a, b
     if count <= 8:
-        for b in range(first_target, count):
+        for b in range(sends, count):
             for a in range(b):
-                if overlap(views[a], views[b]):
-                    raise overlap_error(names[a], names[b])
+                if overlap(&arrays[a], &arrays[b]):
+                    raise exchange_overlap_error(a, b, sends)
         return 0
-    spans = sorted([(bounds(views[a]), a) for a in range(count)])
+    spans = sorted([(bounds(&arrays[a]), a) for a in range(count)])
     for at, ((_, high), a) in enumerate(spans):
         for later in range(at + 1, count):
             (low, _), b = spans[later]
             if low >= high:
                 break
-            if max(a, b) >= first_target and overlap(views[a], views[b]):
-                raise overlap_error(names[a], names[b])
+            if max(a, b) >= sends and overlap(&arrays[a], &arrays[b]):
+                raise exchange_overlap_error(a, b, sends)
     return 0

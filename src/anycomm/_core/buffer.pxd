@@ -1,5 +1,6 @@
 cimport cython
 from libc.stdint cimport int64_t
+from span cimport Layout, Span
 
 # Positions in DTYPES.
 cdef enum:
@@ -32,6 +33,11 @@ cdef class Buffer:
     cdef int code
     cdef readonly object device
     cdef object owner
+    cdef const Layout *layout  # of a strided array; only a compiled channel is given such a Buffer
+
+
+cdef inline Span span_of(Buffer data) noexcept:
+    return Span(NULL, 0, NULL) if data is None else Span(data.data, data.nbytes, data.layout)
 
 
 cdef int code_of(object dtype) except -1
@@ -40,3 +46,16 @@ cdef Buffer host_buffer(char *data, int64_t nbytes, int code, object owner)
 cdef Buffer part(Buffer whole, Py_ssize_t start, Py_ssize_t nbytes, int code)
 cpdef Buffer allocate(Py_ssize_t nbytes)
 cpdef int copy(Buffer dst, Buffer src) except -1
+
+
+cdef inline Buffer as_dtype(Buffer data, int code):
+    return data if data.code == code else part(data, 0, data.nbytes, code)
+
+
+cdef inline Buffer buffer_of(Span *span, object holder, int code):
+    """The Buffer for a span; None if it has no holder. A holder that is a Buffer is that one."""
+    if holder is None or type(holder) is Buffer:
+        return None if holder is None else as_dtype(<Buffer>holder, code)
+    cdef Buffer data = host_buffer(span.data, span.nbytes, code, holder)
+    data.layout = span.layout
+    return data

@@ -8,7 +8,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsul
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memmove
+from span cimport Span, copy_whole
 
 from anycomm._core.dlpack cimport DL_CPU, DL_CUDA, DL_EXTENSION, DLManaged, DLTensor
 
@@ -151,11 +151,10 @@ cpdef int copy(Buffer dst, Buffer src) except -1:
     """Copy between host buffers of one size."""
     if dst.nbytes != src.nbytes or dst.device is not CPU or src.device is not CPU:
         raise ValueError(f"can't copy {src!r} to {dst!r}")
-    if dst.data == src.data or not dst.nbytes:
-        return 0
+    cdef Span to = span_of(dst), source = span_of(src)
     if dst.nbytes < RELEASE_GIL_BYTES:
-        memmove(dst.data, src.data, dst.nbytes)
+        copy_whole(&to, &source)
     else:
         with nogil:
-            memmove(dst.data, src.data, dst.nbytes)
+            copy_whole(&to, &source)
     return 0

@@ -11,6 +11,10 @@ cpdef enum Lane:
     COLLECTIVES = -1
 
 
+cdef enum:
+    REFUSED = 2  # the signature of every refused call
+
+
 @cython.final
 cdef class Call:
     cdef Operation op

@@ -1,6 +1,7 @@
 """Describes, numbers and remembers calls, so that ranks can compare them and errors name them."""
 
 cimport cython
+from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 
@@ -17,6 +18,8 @@ cdef extern from "Python.h":
     ctypedef struct PyCodeObject:
         pass
     PyFrameObject *PyEval_GetFrame()
+    Py_ssize_t references "Py_REFCNT"(PyObject *)
+    PyObject **items_of "PySequence_Fast_ITEMS"(object)
     int PyFrame_GetLasti(PyFrameObject *)
     int PyCode_Addr2Line(PyCodeObject *, int)
     object frame_code "(PyObject *)PyFrame_GetCode"(PyFrameObject *)
@@ -32,6 +35,7 @@ cdef list history = [None] * HISTORY
 cdef uint64_t recorded = 0
 cdef dict is_wrapper = {}
 cdef object last_site = None
+cdef Call spare = None  # the last to leave the history; reused if nothing else refers to it
 
 
 @cython.final
@@ -52,7 +56,9 @@ cdef class Call:
         """As text, with peers and roots given as `members` has them."""
         arguments = []
         if self.code >= 0:
-            shape = self.long_shape or [self.dims[axis] for axis in range(max(self.ndim, 0))]
+            shape = self.long_shape
+            if self.ndim <= INLINE_DIMS:
+                shape = [self.dims[axis] for axis in range(self.ndim)]
             dims = "..." if self.ndim < 0 else ", ".join(map(str, shape))
             arguments.append(f"{DTYPES[self.code]}[{dims}]")
         if self.reduction >= 0:
@@ -62,7 +68,7 @@ cdef class Call:
         if self.peer >= 0:
             arguments.append(f"{'dst' if self.sending else 'src'}={members[self.peer]}")
         text = f"{self.name}({', '.join(arguments)})"
-        if self.site is None:
+        if self.instruction < 0:
             return text
         line = PyCode_Addr2Line(<PyCodeObject *>self.site, self.instruction)
         return f"{text} at {os.path.basename(self.site.co_filename)}:{line}"
@@ -77,9 +83,14 @@ cdef Call new_call(
     Operation op, int code, int ndim, int64_t *dims, int reduction, int root, int peer
 ):
     """A call that has no number yet. -1 stands for whatever it lacks."""
-    cdef Call call = Call.__new__(Call)
+    global spare
+    cdef Call call = spare
     cdef int axis
-    call.op, call.code, call.ndim, call.reduction = op, code, ndim, reduction
+    if call is None or references(<PyObject *>call) > 2:
+        call = spare = Call.__new__(Call)
+    if call.op is not op:
+        call.op = op
+    call.code, call.ndim, call.reduction = code, ndim, reduction
     call.root, call.peer, call.lane = root, peer, UNNUMBERED
     cdef uint64_t signature = mix(
         1,
@@ -92,7 +103,7 @@ cdef Call new_call(
             call.dims[axis] = dims[axis]
     if ndim > INLINE_DIMS:
         call.long_shape = tuple([dims[axis] for axis in range(ndim)])
-    call.signature = signature | 1  # 0 is the signature of a refused call
+    call.signature = signature | 1  # so never REFUSED, nor 0
     locate(call)
     return call
 
@@ -104,6 +115,7 @@ cdef Call bare_call(Operation op, int root, int peer):
 cdef inline int locate(Call call) except -1:
     global last_site
     cdef PyFrameObject *frame = PyEval_GetFrame()
+    call.instruction = -1
     if frame == NULL:
         return 0
     code = frame_code(frame)
@@ -122,14 +134,21 @@ cdef inline int locate(Call call) except -1:
                 return 0
             code = frame_code(<PyFrameObject *>outer)
         frame = <PyFrameObject *>outer
-    call.site, call.instruction = code, PyFrame_GetLasti(frame)
+    if call.site is not code:
+        call.site = code
+    call.instruction = PyFrame_GetLasti(frame)
     return 0
 
 
 cdef inline void remember(Call call) noexcept:
-    global recorded
+    global recorded, spare
+    cdef PyObject **place = &items_of(history)[recorded % HISTORY]
+    cdef PyObject *oldest = place[0]
     recorded += 1
-    history[(recorded - 1) % HISTORY] = call
+    Py_INCREF(call)
+    place[0] = <PyObject *>call
+    spare = <Call>oldest if <object>oldest is not None and (<Call>oldest).refusal is None else None
+    Py_XDECREF(oldest)
 
 
 @cython.final

@@ -7,13 +7,15 @@ cdef enum Verdict:
 
 
 cdef class Checker:
-    cdef readonly bint is_barrier
+    cdef readonly bint is_barrier  # no rank passes a collective's check until all have come
+    cdef bint records              # it needs `record`
 
     cdef int record(self, Call call) except -1
     cdef int announce(self, Call call, bint blocking) except -1
     cdef int collective(self, Call call, bint must_meet) except -1
     cdef int message(self, Call call, bint empty) except -1
     cdef int posted(self, Call call) except -1
+    cdef bint spin(self, Call call) noexcept
     cdef bint sleep(self, Call call, double seconds, double idle) except -1
 
 

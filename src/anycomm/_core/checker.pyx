@@ -37,6 +37,10 @@ cdef class Checker:
         """A cleared message has been given to the backend."""
         return 0
 
+    cdef bint spin(self, Call call) noexcept:
+        """Poll for a few microseconds at most; true if a pending call's verdict may have changed."""
+        return False
+
     cdef bint sleep(self, Call call, double seconds, double idle) except -1:
         """Sleep until the verdict on a pending call may have changed; false if it can't."""
         return False
@@ -56,7 +60,7 @@ cdef class BackgroundChecker(Checker):
     """
 
     def __init__(self, bint holds, bint connects_lazily, bint blocking):
-        self.unsent, self.verified = [], {}
+        self.unsent, self.verified, self.records = [], {}, True
         # Blocking on another host risks an uninterruptible wait, so only a library that must does.
         self.when_held = PEERS_READY if blocking else CLEARED
         self.holds_collectives = self.holds_messages = holds

@@ -1,20 +1,20 @@
-from libc.stdint cimport int64_t
-
 from anycomm._core.buffer cimport Buffer
-from anycomm._core.drivers cimport Route
+from anycomm._core.drivers cimport Arguments
 from anycomm._core.operations cimport Operation
 from anycomm._core.request cimport Executor, Request
 
 
 cdef class Collective(Request):
+    # Set before it is submitted. Then the holder of the communicator's lock may write them.
     cdef Operation op
-    cdef Route route
-    cdef Buffer x, out
+    cdef Arguments arguments
+    cdef object x, out   # what holds each span of the arguments
     cdef bint must_meet  # it waits for the other ranks even if the checker wouldn't
-    cdef bint block
+
+    cdef void use_buffers(self, Buffer x, Buffer out) noexcept
 
 
-cdef Collective prepare(Executor executor, Operation op, x, out, reduction, root)
+cdef Collective prepare(Executor executor, Operation op, x, out, reduction, root, bint blocking)
 cdef Collective meeting(Executor executor, Operation op)
 cdef int check_turn(Executor executor) except -1
 cdef int refuse(Executor executor, Operation op, object error) except -1

@@ -38,7 +38,7 @@ cdef class Calls:
         try:
             asynchronous = async_op
             check_turn(self.executor)
-            request = prepare(self.executor, op, x, out, reduction, root)
+            request = prepare(self.executor, op, x, out, reduction, root, not asynchronous)
             request.set_timeout(timeout)
         except BaseException as error:
             refuse(self.executor, op, error)

@@ -1,9 +1,12 @@
 cimport cython
 from libc.stdint cimport int64_t
+from span cimport Span
 
 from anycomm._core.buffer cimport Buffer
+from anycomm._core.call_log cimport Call
 from anycomm._core.operations cimport NATIVE_COUNT, Operation
 from anycomm._core.staging cimport Memory
+from anycomm._core.view cimport Array
 
 cdef enum Way:
     NOTHING          # no data moves
@@ -17,6 +20,13 @@ cdef struct Route:
     Way way
     int code, reduction
 
+# A span that this rank lacks has no bytes.
+cdef struct Arguments:
+    Route route
+    Span x, out
+    int root
+    bint block
+
 cdef struct KnownRoute:
     Route route
     int64_t nbytes
@@ -29,19 +39,21 @@ cdef class Driver:
     cdef readonly int rank, size
     cdef readonly bint stream_ordered, abort_wakes_callers
     cdef readonly bint addresses_host, addresses_device
-    cdef bint polled
+    cdef bint polled, takes_batches, takes_strided
     cdef object algorithms, backend_post, backend_receive
     cdef list methods
     cdef KnownRoute[NATIVE_COUNT] routes
 
     cdef int route(self, Route *route, Operation op, int code, int reduction, int64_t nbytes) except -1
     cdef object collective(
-        self, Operation op, Route *route, Buffer x, Buffer out, int root, Memory memory, bint block
+        self, Operation op, Arguments *given, object x_holder, object out_holder, Memory memory, Call call
     )
     cdef object call(self, object method, tuple arguments, bint block)
     cdef object post(self, object sends, object recvs, object stream, bint block)
-    cdef object expect(self, Buffer data, int peer)
-    cdef object receive(self, Buffer data, int peer, object expected, object stream, bint block)
+    cdef object expect(self, Span *span, object holder, int peer)
+    cdef object message(
+        self, Call call, Span *span, object holder, object expected, Memory memory, bint block
+    )
 
 
 @cython.final
@@ -52,6 +64,11 @@ cdef class Context:
     cdef bint block
 
     cdef object post(self, object sends, object recvs)
+
+
+cdef inline bint takes(Driver driver, Array *array) noexcept:
+    """Whether the backend can use the array where it lies."""
+    return array.ordinary and driver.addresses_host and (array.span.layout == NULL or driver.takes_strided)
 
 
 cdef Context new_context(Driver driver, Memory memory, bint block)

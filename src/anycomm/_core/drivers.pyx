@@ -6,10 +6,13 @@ to be making the call, so that the library may block in it. The communicator's l
 
 cimport cython
 from libc.stdint cimport int64_t
+from span cimport Span
 
 from anycomm._core.buffer cimport (
-    AVG, BOOL, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, MAX, MIN, SUM, UINT8, Buffer, part,
+    AVG, BOOL, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, MAX, MIN, SUM, UINT8, Buffer, as_dtype,
+    buffer_of, span_of,
 )
+from anycomm._core.call_log cimport Call
 from anycomm._core.operations cimport (
     BARRIER, BROADCAST, NATIVE_COUNT, OPERATIONS, Operation, largest_buffer,
 )
@@ -37,6 +40,7 @@ cdef class Driver:
         self.backend, self.algorithms = backend, algorithms
         self.rank, self.size, self.polled = backend.rank, backend.size, True
         self.addresses_host = backend.addresses(CPU)
+        self.takes_batches = True
         self.addresses_device = backend.device != CPU and backend.addresses(backend.device)
         self.backend_post, self.backend_receive = backend.post, backend.receive
         self.methods = [getattr(backend, name) for name in list(OPERATIONS)[:NATIVE_COUNT]]
@@ -83,11 +87,19 @@ cdef class Driver:
         return 0
 
     cdef object collective(
-        self, Operation op, Route *route, Buffer x, Buffer out, int root, Memory memory, bint block
+        self, Operation op, Arguments *given, object x_holder, object out_holder, Memory memory, Call call
     ):
-        """Start a collective. A rank's missing buffer is None; the others have the route's dtype."""
+        """Start a collective. The holders keep the spans alive, and a missing span's is None.
+
+        `call` is None for a step of a call that has already been checked.
+        """
+        cdef Route *route = &given.route
+        cdef int root = given.root
+        cdef bint block = given.block
         if route.way == NOTHING:
             return None
+        x = buffer_of(&given.x, x_holder, route.code)
+        out = x if out_holder is x_holder else buffer_of(&given.out, out_holder, route.code)
         if route.way == COPY:
             if out is not None:
                 memory.copy(out, x)
@@ -117,18 +129,27 @@ cdef class Driver:
     cdef object post(self, object sends, object recvs, object stream, bint block):
         return self.backend_post(sends, recvs, stream)
 
-    cdef object expect(self, Buffer data, int peer):
-        """Start a receive before its sender has come, if that helps. The result is for `receive`."""
+    cdef object expect(self, Span *span, object holder, int peer):
+        """Start a receive before its sender has come, if that helps. The result is for `message`."""
         return None
 
-    cdef object receive(self, Buffer data, int peer, object expected, object stream, bint block):
+    cdef object message(
+        self, Call call, Span *span, object holder, object expected, Memory memory, bint block
+    ):
+        """Start one of the program's own messages."""
+        if not span.nbytes:
+            return None
+        cdef Buffer data = buffer_of(span, holder, UINT8)
+        stream = memory.stream
+        if call.op.sending:
+            return self.post(((data, call.peer),), (), stream, block)
         if (
             block and self.backend_receive is not None and data.nbytes <= BLOCKING_RECEIVE_BYTES
-            and data.device is HOST_MEMORY.device
+            and memory is HOST_MEMORY
         ):
-            self.backend_receive(data, peer)
+            self.backend_receive(data, call.peer)
             return None
-        return self.post((), ((data, peer),), stream, block)
+        return self.post((), ((data, call.peer),), stream, block)
 
 
 cdef class WorkerDriver(Driver):
@@ -164,14 +185,16 @@ cdef class WorkerDriver(Driver):
             + [(("to", send[1]), post, ((send,), (), stream)) for send in sends]
         )
 
-    cdef object expect(self, Buffer data, int peer):
-        return self.backend.expect(data, peer)
+    cdef object expect(self, Span *span, object holder, int peer):
+        return self.backend.expect(buffer_of(span, holder, UINT8), peer)
 
-    cdef object receive(self, Buffer data, int peer, object expected, object stream, bint block):
+    cdef object message(
+        self, Call call, Span *span, object holder, object expected, Memory memory, bint block
+    ):
         if expected is None:
-            return Driver.receive(self, data, peer, None, stream, block)
+            return Driver.message(self, call, span, holder, None, memory, block)
         if not block:
-            return self.workers.start([(("from", peer), expected, ())])
+            return self.workers.start([(("from", call.peer), expected, ())])
         expected()
 
 
@@ -247,15 +270,17 @@ cdef class Context:
         """A fixed-shape collective, by the route that a call of its own would take."""
         cdef Operation op = OPERATIONS[name]
         cdef Buffer given = out if x is None else x
-        cdef Route route
+        cdef Arguments arguments
+        arguments.x, arguments.out, arguments.root = span_of(x), span_of(out), root
+        arguments.block = self.block
         self.driver.route(
-            &route, op, UINT8 if given is None else given.code,
+            &arguments.route, op, UINT8 if given is None else given.code,
             -1 if reduction is None else REDUCTIONS.index(reduction),
-            largest_buffer(op, -1 if x is None else x.nbytes, -1 if out is None else out.nbytes, self.size),
+            largest_buffer(op, arguments.x.nbytes, arguments.out.nbytes, self.size),
         )
-        return self.driver.collective(op, &route, x, out, root, self.memory, self.block)
+        return self.driver.collective(op, &arguments, x, out, self.memory, None)
 
 
 cdef list as_transfers(object pairs, int size):
     cdef Buffer data
-    return [(part(data, 0, data.nbytes, UINT8), peer % size) for data, peer in pairs if data.nbytes]
+    return [(as_dtype(data, UINT8), peer % size) for data, peer in pairs if data.nbytes]

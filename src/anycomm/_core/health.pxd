@@ -1,3 +1,6 @@
+cdef extern from "pthread.h":
+    void *this_thread "(void *)pthread_self"()
+
 cpdef enum State:
     OPEN
     BROKEN
@@ -15,14 +18,33 @@ cdef class Health:
     cdef public bint raised          # the program has been told of the fault
     cdef public bint peers_left      # set by the monitor thread: some rank has closed
     cdef public double timeout
-    cdef readonly object inside      # the request whose step or backend call is running
+    cdef void *running               # the request whose step or backend call is running; borrowed
     cdef void *holder                # the thread that holds the lock
     cdef void *reserver              # the only thread that may take the lock, if there is one
     cdef bint released
 
-    cdef bint is_free(self, void *thread) noexcept
-    cdef bint try_lock(self, void *thread) noexcept
-    cdef int unlock(self) except -1
-    cdef int leave(self) except -1
     cdef void halt(self) noexcept
     cdef int release_if_unused(self) except -1
+
+
+cdef inline bint is_free(Health health) noexcept:
+    return health.holder == NULL and not health.halted and health.reserver in (NULL, this_thread())
+
+
+cdef inline bint try_lock(Health health) noexcept:
+    """The holder of the lock may advance requests, and so call the backends."""
+    if not is_free(health):
+        return False
+    health.holder = this_thread()
+    health.users += 1
+    return True
+
+
+cdef inline int unlock(Health health) except -1:
+    health.holder = health.running = NULL
+    return leave(health)
+
+
+cdef inline int leave(Health health) except -1:
+    health.users -= 1
+    return 0 if health.state == OPEN else health.release_if_unused()

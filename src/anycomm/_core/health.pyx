@@ -10,25 +10,6 @@ cdef class Health:
     The runtime's subclass adds what needs the other ranks: `error`, `check`, `explain`, `release`.
     """
 
-    cdef bint is_free(self, void *thread) noexcept:
-        return self.holder == NULL and not self.halted and self.reserver in (NULL, thread)
-
-    cdef bint try_lock(self, void *thread) noexcept:
-        """The holder of the lock may advance requests, and so call the backends."""
-        if not self.is_free(thread):
-            return False
-        self.holder = thread
-        self.users += 1
-        return True
-
-    cdef int unlock(self) except -1:
-        self.holder = NULL
-        return self.leave()
-
-    cdef int leave(self) except -1:
-        self.users -= 1
-        return 0 if self.state == OPEN else self.release_if_unused()
-
     cdef void halt(self) noexcept:
         """A call was cut short, so no later one could be trusted. This allocates nothing."""
         self.halted = True
@@ -40,6 +21,11 @@ cdef class Health:
             self.released = self.halted = True
             self.release()
         return 0
+
+    @property
+    def inside(self):
+        """The request whose step or backend call is running, if any."""
+        return None if self.running == NULL else <object>self.running
 
     def set_fault(self, fault):
         """Break the communicator; false if it already has a fault."""

@@ -1,6 +1,7 @@
 cimport cython
 
-from anycomm._core.buffer cimport Buffer
+from span cimport Span
+
 from anycomm._core.call_log cimport Call
 from anycomm._core.operations cimport Operation
 from anycomm._core.request cimport Executor, Queue, Request
@@ -15,7 +16,8 @@ cdef class Transfer:
     cdef Messages request
     cdef MessageQueue queue
     cdef Call call
-    cdef Buffer data
+    cdef Span span
+    cdef object holder  # of the span
     cdef object handle, expected
     cdef bint tried_early, posted, finished
     cdef Transfer sibling  # the next of its request
@@ -34,21 +36,26 @@ cdef class MessageQueue(Queue):
     cdef int push(self, Transfer transfer) except -1
     cdef int check_unreserved(self) except -1
     cdef void pop(self) noexcept
+    cdef int post_and_finish(self, bint polls) except -1
     cdef int post_cleared(self) except -1
+    cdef inline void mark_posted(self, Transfer transfer) noexcept
+    cdef bint is_next_cleared(self, Messages request) except -1
+    cdef int post_batch(self, Transfer first) except -1
     cdef int match_own(self) except -1
     cdef bint sleep(self, double seconds, double idle) except -1
 
 
 @cython.final
 cdef class Messages(Request):
-    cdef Transfer first, last
+    cdef Transfer first, last  # `last` is None until one is added; `first` may be kept for reuse
     cdef Py_ssize_t unfinished, unposted
+    cdef bint advanced
     cdef list sends, recvs  # cleared, and waiting to be posted as one group
 
-    cdef int add(self, Call call, Buffer data) except -1
+    cdef int add(self, Call call, Span span, object holder) except -1
 
 
-cdef Messages new_messages(Executor executor)
+cdef Messages new_messages(Executor executor, bint blocking)
 cdef MessageQueue queue_of(Executor executor, int peer, bint sending)
 cdef Messages prepare_message(Executor executor, Operation op, array, peer, bint blocking)
 cdef Messages prepare_exchange(Executor executor, sends, recvs, bint blocking)

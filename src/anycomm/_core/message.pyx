@@ -1,28 +1,29 @@
 """The request of a send, a receive or an exchange, and the queues of each peer and direction."""
 
 cimport cython
+from span cimport Span
 from wait cimport POLL_DONE, POLL_IDLE
 
-from anycomm._core.arguments cimport check_apart, rank_of, source_of, target_of
-from anycomm._core.buffer cimport UINT8, Buffer
+from anycomm._core.arguments cimport check_apart, item_name, rank_of, source_of, target_of
+from anycomm._core.buffer cimport UINT8, Buffer, allocate, buffer_of, span_of
 from anycomm._core.call_log cimport Call, new_call
 from anycomm._core.checker cimport PEERS_READY, PENDING, Checker
-from anycomm._core.drivers cimport Driver
+from anycomm._core.drivers cimport Driver, takes
 from anycomm._core.operations cimport RECV, SEND, Operation
 from anycomm._core.request cimport (
-    CHECKING, DELIVERING, RUNNING, Executor, Queue, Request, is_mine, is_plain,
+    CHECKING, DELIVERING, RUNNING, Executor, Queue, Request, is_mine, reclaim, take_number,
 )
 from anycomm._core.staging cimport HOST_MEMORY, Memory
 from anycomm._core.steps cimport CANNOT_SLEEP, FINISHED, poll
-from anycomm._core.view cimport View
+from anycomm._core.view cimport Array, to_write, view_in
 
 from collections.abc import Iterable
 
 from anycomm._core.checker import CallsDiffer
-from anycomm._device import CPU as _CPU
 from anycomm._errors import is_interruption
 
-cdef object CPU = _CPU
+cdef list SENDS = ["sends[{}]"], SEND_PEERS = ["the peer of sends[{}]"]
+cdef list RECVS = ["recvs[{}]"], RECV_PEERS = ["the peer of recvs[{}]"]
 
 
 @cython.final
@@ -30,6 +31,10 @@ cdef object CPU = _CPU
 @cython.freelist(16)
 cdef class Transfer:
     """One message of a request."""
+
+
+cdef inline Buffer data_of(Transfer transfer):
+    return buffer_of(&transfer.span, transfer.holder, UINT8)
 
 
 cdef inline Memory memory_of(Request request):
@@ -40,18 +45,21 @@ cdef inline Memory memory_of(Request request):
 cdef class Messages(Request):
     """One call's messages. It is complete when all of them are."""
 
-    cdef int add(self, Call call, Buffer data) except -1:
-        cdef Transfer transfer = Transfer.__new__(Transfer)
-        transfer.call, transfer.data = call, data
+    cdef int add(self, Call call, Span span, object holder) except -1:
+        cdef Transfer transfer = self.first if self.last is None else None
+        if transfer is None:
+            transfer = Transfer.__new__(Transfer)
+        transfer.call, transfer.span, transfer.holder = call, span, holder
+        transfer.tried_early = transfer.posted = transfer.finished = False
         transfer.queue = queue_of(self.executor, call.peer, call.op.sending)
-        if self.first is None:
+        if self.last is None:
             self.first, self.call = transfer, call
         else:
             self.last.sibling = transfer
         self.last = transfer
         self.unfinished += 1
         self.unposted += call.peer != self.executor.rank
-        self.nbytes += data.nbytes
+        self.nbytes += span.nbytes
         return 0
 
     cdef int enqueue(self) except -1:
@@ -59,7 +67,7 @@ cdef class Messages(Request):
         while transfer is not None:
             transfer.request = self
             transfer.queue.push(transfer)
-            self.executor.number(transfer.call)
+            take_number(self.executor, transfer.call)
             transfer = transfer.sibling
         return 0
 
@@ -72,12 +80,16 @@ cdef class Messages(Request):
         cdef int moved = False
         if not self.unfinished:
             return Request.advance(self)
+        # A poll may copy a whole message, so the first time it only posts. Or the peer would sit
+        # idle, waiting for the messages that this rank has yet to post.
+        cdef bint polls = self.advanced
+        self.advanced = True
         while transfer is not None and self.unfinished:
             if not transfer.finished and transfer.queue is not latest:
                 latest = transfer.queue
-                moved |= latest.advance()
+                moved |= latest.post_and_finish(polls)
                 # A library may finish a small message while a large one ahead of it still waits.
-                if transfer.handle is not None and latest.first is not transfer and is_mine(self):
+                if polls and transfer.handle is not None and latest.first is not transfer and is_mine(self):
                     moved |= finish_if_done(transfer)
             transfer = transfer.sibling
         return moved
@@ -86,11 +98,11 @@ cdef class Messages(Request):
         return POLL_IDLE if self.unfinished else POLL_DONE
 
     cdef void drop_buffers(self) noexcept:
-        cdef Transfer transfer
+        cdef Transfer transfer = self.first
         self.staging = self.last = None
-        while self.first is not None:  # one at a time, so that freeing them doesn't recurse
-            transfer = self.first
-            self.first, transfer.sibling = transfer.sibling, None
+        while transfer is not None:  # unlinked one at a time, so that freeing them doesn't recurse
+            transfer.holder = transfer.expected = None
+            transfer.sibling, transfer = None, transfer.sibling
 
     cdef bint sleep(self, double seconds, double idle) except -1:
         cdef Transfer transfer = self.first
@@ -116,7 +128,7 @@ cdef int finish_if_done(Transfer transfer) except -1:
     """Poll a posted transfer; true if it has now finished."""
     cdef Messages request = transfer.request
     if transfer.handle is not None:
-        request.executor.health.inside = request
+        request.executor.health.running = <void *>request
         if poll(transfer.handle) != POLL_DONE:
             return False
     transfer.finished, transfer.handle = True, None
@@ -169,6 +181,9 @@ cdef class MessageQueue(Queue):
         head.request = None
 
     cdef int advance(self) except -1:
+        return self.post_and_finish(True)
+
+    cdef int post_and_finish(self, bint polls) except -1:
         if self.peer == self.executor.rank:
             return self.match_own()
         cdef Transfer head
@@ -176,7 +191,9 @@ cdef class MessageQueue(Queue):
         while True:
             while self.first is not self.unposted:
                 head = self.first
-                if not (head.finished or (is_mine(head.request) and finish_if_done(head))):
+                if not head.finished and not (
+                    (polls or head.handle is None) and is_mine(head.request) and finish_if_done(head)
+                ):
                     break
                 self.pop()
                 moved = True
@@ -186,47 +203,70 @@ cdef class MessageQueue(Queue):
 
     cdef int post_cleared(self) except -1:
         """Post the next request's messages, as far as they are cleared; true if there were any."""
-        cdef Transfer first = self.unposted, transfer = first
+        cdef Transfer first = self.unposted
         cdef Messages request = first.request
         cdef Checker checker = self.executor.checker
         cdef Driver driver = self.executor.message_driver
         if not is_loaded(request):
             return False
-        self.executor.health.inside = request
+        self.executor.health.running = <void *>request
         # While the library blocks, nothing else on the communicator can advance.
         cdef bint alone = request.owner != NULL and self.executor.active == 1 and self.length == 1
-        cdef int verdict = checker.message(first.call, not first.data.nbytes)
+        cdef int verdict = checker.message(first.call, not first.span.nbytes)
+        if verdict == PENDING and alone and checker.is_barrier and not first.tried_early:
+            first.tried_early = True
+            if first.span.nbytes and not self.sending:
+                first.expected = driver.expect(&first.span, first.holder, self.peer)
+                request.phase = RUNNING
+            if checker.spin(first.call):  # the peer is usually a moment away
+                verdict = checker.message(first.call, not first.span.nbytes)
         if verdict == PENDING:
-            if alone and checker.is_barrier and not (self.sending or first.tried_early):
-                first.tried_early = True
-                if first.data.nbytes and (expected := driver.expect(first.data, self.peer)):
-                    first.expected, request.phase = expected, RUNNING
             return False
         request.phase = RUNNING
-        batch = ((first.data, self.peer),) if first.data.nbytes else ()
-        while True:
-            transfer.posted = True
-            request.unposted -= 1
-            self.unposted = transfer = transfer.next
-            if (
-                transfer is None or transfer.request is not request
-                or checker.message(transfer.call, not transfer.data.nbytes) == PENDING
-            ):
-                break
-            if transfer.data.nbytes:
-                batch = list(batch) if type(batch) is tuple else batch
-                batch.append((transfer.data, self.peer))
-        stream, block = memory_of(request).stream, alone and verdict == PEERS_READY
-        if driver.stream_ordered:
-            post_as_group(request, batch, self.sending)
-        elif self.sending and batch:
-            first.handle = driver.post(batch, (), stream, block)
-        elif type(batch) is list:
-            first.handle = driver.post((), batch, stream, False)
-        elif batch:
-            first.handle = driver.receive(first.data, self.peer, first.expected, stream, block)
+        self.mark_posted(first)
+        if driver.stream_ordered or (driver.takes_batches and self.is_next_cleared(request)):
+            self.post_batch(first)
+        else:
+            first.handle = driver.message(
+                first.call, &first.span, first.holder, first.expected, memory_of(request),
+                alone and verdict == PEERS_READY,
+            )
         checker.posted(first.call)
         return True
+
+    cdef inline void mark_posted(self, Transfer transfer) noexcept:
+        transfer.posted, self.unposted = True, transfer.next
+        transfer.request.unposted -= 1
+
+    cdef bint is_next_cleared(self, Messages request) except -1:
+        cdef Transfer transfer = self.unposted
+        return (
+            transfer is not None and transfer.request is request
+            and self.executor.checker.message(transfer.call, not transfer.span.nbytes) != PENDING
+        )
+
+    cdef int post_batch(self, Transfer first) except -1:
+        """The first one's handle stands for all."""
+        cdef Messages request = first.request
+        cdef Driver driver = self.executor.message_driver
+        cdef list buffers = [data_of(first)]
+        cdef bint cleared = not driver.stream_ordered or self.is_next_cleared(request)
+        while cleared:
+            transfer = self.unposted
+            buffers.append(data_of(transfer))
+            self.mark_posted(transfer)
+            cleared = self.is_next_cleared(request)
+        batch = [(data, self.peer) for data in buffers if data.nbytes]
+        sends, recvs = (batch, []) if self.sending else ([], batch)
+        if driver.stream_ordered:  # a call's messages are one group, or each could wait for the next
+            sends, recvs = (request.sends or []) + sends, (request.recvs or []) + recvs
+            request.sends, request.recvs = sends, recvs
+            if request.unposted:
+                return 0
+            request.sends = request.recvs = None
+        if sends or recvs:
+            first.handle = driver.post(sends, recvs, memory_of(request).stream, False)
+        return 0
 
     cdef int match_own(self) except -1:
         """Pair this rank's messages to itself."""
@@ -238,11 +278,11 @@ cdef class MessageQueue(Queue):
             send, recv = sends.first, recvs.first
             if not (is_loaded(send.request) and is_loaded(recv.request)):
                 break
-            self.executor.health.inside = recv.request
+            self.executor.health.running = <void *>recv.request
             if send.call.signature != recv.call.signature:
                 raise CallsDiffer(send.call, recv.call)
             memory = memory_of(recv.request)
-            (memory_of(send.request) if memory is HOST_MEMORY else memory).copy(recv.data, send.data)
+            (memory_of(send.request) if memory is HOST_MEMORY else memory).copy(data_of(recv), data_of(send))
             finish_if_done(send)
             finish_if_done(recv)
             sends.pop()
@@ -258,7 +298,7 @@ cdef class MessageQueue(Queue):
             if head.request.phase < CHECKING:
                 return False
             return self.executor.checker.sleep(head.call, seconds, idle)
-        cdef int slept = self.executor.sleep_on(head.request, head.handle, seconds)
+        cdef int slept = self.executor.sleep_on(head.request, head.handle, seconds, idle)
         if slept == FINISHED:
             head.handle = None
         return slept != CANNOT_SLEEP
@@ -276,18 +316,6 @@ cdef class MessageQueue(Queue):
             self.pop()
 
 
-cdef int post_as_group(Messages request, batch, bint sending) except -1:
-    """On a stream a call's messages are enqueued together, or each could wait for the next."""
-    if request.sends is None:
-        request.sends, request.recvs = [], []
-    (request.sends if sending else request.recvs).extend(batch)
-    if not request.unposted:
-        sends, recvs, request.sends, request.recvs = request.sends, request.recvs, None, None
-        if sends or recvs:
-            request.executor.message_driver.post(sends, recvs, memory_of(request).stream, False)
-    return 0
-
-
 cdef MessageQueue queue_of(Executor executor, int peer, bint sending):
     cdef MessageQueue queue = <MessageQueue>executor.message_queues[2 * peer + sending]
     if queue is None:
@@ -301,94 +329,106 @@ cdef MessageQueue queue_of(Executor executor, int peer, bint sending):
 
 # Preparing
 
-cdef Messages new_messages(Executor executor):
-    cdef Messages request = Messages.__new__(Messages)
+cdef Messages new_messages(Executor executor, bint blocking):
+    cdef Messages request = <Messages>executor.spare_messages
+    if blocking and reclaim(request):
+        request.advanced = False
+        if request.first is not None and request.first.request is not None:
+            request.first = None  # it finished out of turn, and is still in its queue
+        return request
+    request = Messages.__new__(Messages)
     request.executor = executor
+    if blocking:
+        executor.spare_messages = request
     return request
 
 
-cdef inline int add_array(Messages request, Operation op, View view, int peer) except -1:
+cdef inline int add_array(Messages request, Operation op, Array *array, holder, int peer) except -1:
+    request.add(new_call(op, array.code, array.ndim, array.dims, -1, -1, peer), array.span, holder)
+    return request.last.queue.check_unreserved()
+
+
+cdef int stage(Messages request) except -1:
+    """Give the backend copies of the arrays that it can't use where they lie."""
+    cdef list views = []
     cdef Buffer data
-    if request.staging is None:
-        data = view.flat(UINT8)
-    else:
-        data = request.staging.source(view) if op.sending else request.staging.target(view, False)
-    request.add(new_call(op, view.code, view.ndim, view.dims, -1, -1, peer), data)
-    request.last.queue.check_unreserved()
-    if not op.sending:
-        view.mark_written()
+    cdef Transfer transfer = request.first
+    while transfer is not None:
+        views.append(view_in(transfer.holder))
+        transfer = transfer.sibling
+    request.staging = staging = request.executor.staging_for(request.executor.message_driver, views, True)
+    transfer = request.first
+    for view in views:
+        data = staging.source(view) if transfer.queue.sending else staging.target(view, False)
+        transfer.span, transfer.holder = span_of(data), data
+        transfer = transfer.sibling
     return 0
 
 
 cdef Messages prepare_message(Executor executor, Operation op, array, peer, bint blocking):
     cdef int other = rank_of(peer, "dst" if op.sending else "src", executor.size)
-    cdef View view
+    cdef Array found
     if op.sending:
-        view = source_of(array, "x", executor.device)
+        holder = source_of(array, "x", executor.device, &found)
     else:
-        view = target_of(array, "out", executor.device)
+        holder = target_of(array, "out", executor.device, &found)
     if other == executor.rank:
         check_own(executor, op.sending, not op.sending, blocking)
-    cdef Messages request = new_messages(executor)
-    if not (executor.message_driver.addresses_host and is_plain(view, CPU)):
-        request.staging = executor.staging_for(executor.message_driver, [view], True)
-    add_array(request, op, view, other)
+    cdef Messages request = new_messages(executor, blocking)
+    add_array(request, op, &found, holder, other)
+    if not takes(executor.message_driver, &found):
+        stage(request)
     if not op.sending:
-        request.result = array
+        request.result = to_write(holder)
     return request
 
 
-# What an error calls each pair of an exchange, and its peer. Made once, since few are ever shown.
-cdef list SEND_NAMES = [], RECV_NAMES = []
+cdef tuple pairs_in(object pairs, str name):
+    if type(pairs) is list:
+        return tuple(<list>pairs)
+    if not isinstance(pairs, tuple) and not isinstance(pairs, Iterable):
+        raise TypeError(f"{name} is a list of (array, peer) pairs")
+    return tuple(pairs)
 
 
-cdef tuple names_at(list names, str argument, Py_ssize_t index):
-    while len(names) <= index:
-        names.append((f"{argument}[{len(names)}]", f"the peer of {argument}[{len(names)}]"))
-    return names[index]
-
-
-cdef list pairs_in(object pairs, str name):
-    cdef bint listed = isinstance(pairs, (list, tuple)) or isinstance(pairs, Iterable)
-    cdef list found = list(pairs) if listed else [None]
-    for pair in found:
+cdef int add_pairs(Messages request, Operation op, tuple pairs, Array *arrays) except -1:
+    """Add one argument of an exchange, and describe its arrays. Gives how many name this rank."""
+    cdef Executor executor = request.executor
+    cdef Py_ssize_t index
+    cdef int peer, own = 0
+    for index in range(len(pairs)):
+        pair = pairs[index]
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
-            raise TypeError(f"{name} is a list of (array, peer) pairs")
-    return found
+            raise TypeError(f"{op.name}s is a list of (array, peer) pairs")
+        array, rank = pair
+        peer = rank_of(rank, item_name(SEND_PEERS if op.sending else RECV_PEERS, index), executor.size)
+        if op.sending:
+            holder = source_of(array, item_name(SENDS, index), executor.device, &arrays[index])
+        else:
+            holder = target_of(array, item_name(RECVS, index), executor.device, &arrays[index])
+            (<list>request.result).append(to_write(holder))
+        add_array(request, op, &arrays[index], holder, peer)
+        own += peer == executor.rank
+    return own
 
 
 cdef Messages prepare_exchange(Executor executor, sends, recvs, bint blocking):
-    cdef list pairs = pairs_in(sends, "sends"), views = [], peers = [], names = []
-    cdef Py_ssize_t count = len(pairs), index
-    cdef int to_self = 0, from_self = 0, peer
-    cdef bint plain = executor.message_driver.addresses_host
-    cdef View view
-    pairs += pairs_in(recvs, "recvs")
-    for index in range(len(pairs)):
-        pair = pairs[index]
-        if index < count:
-            name, peer_name = names_at(SEND_NAMES, "sends", index)
-        else:
-            name, peer_name = names_at(RECV_NAMES, "recvs", index - count)
-        peer = rank_of(pair[1], peer_name, executor.size)
-        if index < count:
-            view = source_of(pair[0], name, executor.device)
-            to_self += peer == executor.rank
-        else:
-            view = target_of(pair[0], name, executor.device)
-            from_self += peer == executor.rank
-        plain &= is_plain(view, CPU)
-        views.append(view)
-        peers.append(peer)
-        names.append(name)
-    check_apart(views, names, count)
-    check_own(executor, to_self, from_self, blocking)
-    cdef Messages request = new_messages(executor)
-    if views and not plain:
-        request.staging = executor.staging_for(executor.message_driver, views, True)
-    for index in range(len(views)):
-        add_array(request, SEND if index < count else RECV, views[index], peers[index])
-    request.result = [pair[0] for pair in pairs[count:]]
+    cdef tuple outward = pairs_in(sends, "sends"), inward = pairs_in(recvs, "recvs")
+    cdef int count = len(outward) + len(inward), index
+    cdef Array[8] few
+    cdef Array *arrays = few
+    if count > 8:
+        many = allocate(count * sizeof(Array))
+        arrays = <Array *>many.data
+    cdef Messages request = new_messages(executor, blocking and count > 0)
+    request.result = []
+    cdef int to_self = add_pairs(request, SEND, outward, arrays)
+    check_own(executor, to_self, add_pairs(request, RECV, inward, arrays + len(outward)), blocking)
+    check_apart(arrays, count, len(outward))
+    for index in range(count):
+        if not takes(executor.message_driver, &arrays[index]):
+            stage(request)
+            break
     return request
 
 

@@ -46,8 +46,8 @@ cdef inline bint includes(Ranks ranks, int rank, int root) noexcept:
     return ranks == EVERY_RANK or (rank == root) == (ranks == ROOT)
 
 
-cdef inline Py_ssize_t largest_buffer(Operation op, Py_ssize_t x, Py_ssize_t out, int size) noexcept:
-    """The bytes in the call's largest buffer on any rank, given this rank's; -1 where it has none."""
+cdef inline size_t largest_buffer(Operation op, size_t x, size_t out, int size) noexcept:
+    """The bytes in the call's largest buffer on any rank, given this rank's; 0 where it has none."""
     if op.shape == STACKED:
         return x * size
-    return out * size if op.shape == ONE_ROW else max(x, out, 0)
+    return out * size if op.shape == ONE_ROW else max(x, out)

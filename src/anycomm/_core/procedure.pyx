@@ -3,9 +3,10 @@
 from wait cimport clock_now
 
 from anycomm._core.call_log cimport Call
+from anycomm._core.health cimport this_thread
 from anycomm._core.operations cimport OPERATIONS
 from anycomm._core.request cimport (
-    DONE, QUEUED, RUNNING, Executor, Request, attend, stop_attending, this_thread,
+    DONE, QUEUED, RUNNING, Executor, Request, attend, stop_attending,
 )
 
 import contextlib
@@ -49,8 +50,8 @@ cdef class Procedure(Request):
 
     cdef void mark(self, bint in_backend) noexcept:
         self.in_backend = in_backend
-        if in_backend or self.executor.health.inside is self:
-            self.executor.health.inside = self if in_backend else None
+        if in_backend or self.executor.health.running == <void *>self:
+            self.executor.health.running = <void *>self if in_backend else NULL
 
     @contextlib.contextmanager
     def in_library(self):

@@ -4,13 +4,12 @@ from libc.stdint cimport int64_t
 from anycomm._core.call_log cimport Call, CallLog
 from anycomm._core.checker cimport Checker
 from anycomm._core.drivers cimport Driver
-from anycomm._core.health cimport Health
+from anycomm._core.health cimport Health, leave, this_thread
 from anycomm._core.progress cimport Advanceable
 from anycomm._core.staging cimport Staging
-from anycomm._core.view cimport View
 
 cdef extern from "Python.h":
-    void *this_thread "PyThreadState_Get"()
+    Py_ssize_t references "Py_REFCNT"(void *)
 
 cdef enum Phase:
     QUEUED
@@ -99,12 +98,12 @@ cdef class Executor(Advanceable):
     cdef list queues               # every queue that is not empty, and a few that are
     cdef list unqueued             # calls in plain Python
     cdef Path path                 # of the latest call
+    cdef Request spare_collective, spare_messages  # of the latest blocking calls, to use again
     cdef bint sleeping             # the holder of the lock is asleep on a handle
     cdef double contended_until    # until then no thread sleeps with the lock
 
     cdef int check_open(self) except -1
     cdef Staging staging_for(self, Driver driver, list views, bint native)
-    cdef int number(self, Call call) except -1
     cdef int activate(self, Queue queue) except -1
     cdef object run(self, Request request, bint async_op)
     cdef int submit(self, Request request) except -1
@@ -113,7 +112,7 @@ cdef class Executor(Advanceable):
     cdef int wait(self, Request request, Phase until, tuple others=*) except -1
     cdef int keep_waiting(self, Request request, Phase until, tuple others) except -1
     cdef int back_off(self, Request request, bint alone, double now, double idle) except -1
-    cdef int sleep_on(self, Request request, object handle, double seconds) except -1
+    cdef int sleep_on(self, Request request, object handle, double seconds, double idle) except -1
     cdef int look(self, Request request, double now) except -1
     cdef object error_of(self, Request request, double now)
     cdef object fail(self, object error, Request request, bint in_backend)
@@ -125,9 +124,19 @@ cdef inline bint is_mine(Request request) noexcept:
     return request.owner == NULL or request.owner == this_thread()
 
 
-cdef inline bint is_plain(View view, object cpu) noexcept:
-    """Whether a backend that addresses host memory can use the array where it lies."""
-    return view is None or (view.contiguous and view.device is cpu and not view.stands_in)
+cdef inline bint reclaim(Request spare) noexcept:
+    """Make a finished request as new, if only its executor and the caller refer to it."""
+    if spare is None or spare.phase != DONE or references(<void *>spare) > 2:
+        return False
+    spare.phase, spare.path, spare.owner = QUEUED, NATIVE_PATH, NULL
+    spare.limit = spare.since = spare.nbytes = 0
+    return True
+
+
+cdef inline int take_number(Executor executor, Call call) except -1:
+    """The one place where a call is counted."""
+    executor.log.number(call)
+    return executor.checker.record(call) if executor.checker.records and call.peer != executor.rank else 0
 
 
 cdef inline void attend(Request request) noexcept:
@@ -139,4 +148,4 @@ cdef inline void attend(Request request) noexcept:
 cdef inline int stop_attending(Request request) except -1:
     request.waiters -= 1
     request.executor.waiters -= 1
-    return request.executor.health.leave()
+    return leave(request.executor.health)

@@ -6,6 +6,7 @@ advanced, by a thread that waits or by the progress thread, under the communicat
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.object cimport PyObject_HasAttr
 from posix.unistd cimport usleep
 from wait cimport (
     POLL_DONE, POLL_IDLE, POLL_MOVED, YIELD_SECONDS, clock_now, cpu_relax, may_spin, yield_core,
@@ -15,10 +16,12 @@ from anycomm._core.arguments cimport seconds_of
 from anycomm._core.call_log cimport Call, CallLog
 from anycomm._core.checker cimport Checker
 from anycomm._core.drivers cimport Driver
-from anycomm._core.health cimport OPEN, Health
+from anycomm._core.health cimport OPEN, Health, is_free, leave, this_thread, try_lock, unlock
 from anycomm._core.progress cimport Advanceable, advance_others, others_active, watch
 from anycomm._core.staging cimport Staging
-from anycomm._core.steps cimport CANNOT_SLEEP, FINISHED, can_sleep_on, poll, sleep_on
+from anycomm._core.steps cimport (
+    CANNOT_SLEEP, FINISHED, UNFINISHED, CompiledHandle, Steps, innermost, poll,
+)
 from anycomm._core.view cimport View
 
 from anycomm._core.work import Work
@@ -76,7 +79,7 @@ cdef class Request:
         cdef int state, moved = False
         if not is_mine(self):
             return False
-        self.executor.health.inside = self
+        self.executor.health.running = <void *>self
         while self.phase != DONE:
             if self.handle is not None:
                 state = poll(self.handle)
@@ -111,7 +114,9 @@ cdef class Request:
             else:
                 self.phase = DONE
                 self.drop_buffers()
-        if self.queue is None and DELIVERING <= self.phase < DONE:
+        if self.phase == DONE:
+            self.executor.health.running = NULL  # since nothing may keep it alive now
+        elif self.queue is None and self.phase >= DELIVERING:
             follow_stream(self)
         return moved
 
@@ -153,7 +158,7 @@ cdef class Request:
             return head.sleep(seconds, idle)
         if self.phase == CHECKING:
             return self.executor.checker.sleep(self.call, seconds, idle)
-        cdef int slept = self.executor.sleep_on(self, self.handle, seconds)
+        cdef int slept = self.executor.sleep_on(self, self.handle, seconds, idle)
         if slept == FINISHED:
             self.handle = None
         return slept != CANNOT_SLEEP
@@ -165,6 +170,8 @@ cdef class Request:
     cdef double overdue(self, double now) noexcept:
         """Its time limit, if that has passed; else 0."""
         cdef double limit = self.limit or self.executor.health.timeout
+        if self.phase == DONE:
+            return 0
         if self.waiters and not self.since:
             self.since = now
         return limit if self.since and now - self.since >= limit else 0
@@ -315,12 +322,15 @@ cdef class Executor(Advanceable):
         if request.blocking:
             self.wait(request, ENQUEUED)
             request.blocking = False
-        return request if async_op else request.result
+        if async_op:
+            return request
+        result, request.result = request.result, None
+        return result
 
     cdef int submit(self, Request request) except -1:
+        """Queue a request. One that this thread won't wait for now is started, if it can start."""
         try:
-            if request.blocking:
-                request.owner = this_thread()
+            request.owner = this_thread() if request.blocking else NULL
             request.enqueue()
             if not request.blocking:
                 self.advance(request, False)
@@ -328,12 +338,6 @@ cdef class Executor(Advanceable):
                     watch(self)
         except BaseException as error:
             raise self.fail(error, request, False)
-        return 0
-
-    cdef int number(self, Call call) except -1:
-        self.log.number(call)
-        if call.peer != self.rank:
-            self.checker.record(call)
         return 0
 
     cdef int activate(self, Queue queue) except -1:
@@ -352,7 +356,7 @@ cdef class Executor(Advanceable):
         It does nothing while another thread is doing the same.
         """
         cdef int moved = False
-        if not self.health.try_lock(this_thread()):
+        if not try_lock(self.health):
             if self.sleeping and focus is not None:
                 self.contended_until = clock_now() + CONTENDED_SECONDS
             return False
@@ -363,8 +367,7 @@ cdef class Executor(Advanceable):
                 moved |= self.advance_queues()
         except BaseException as error:
             raise self.fail_locked(error)
-        self.health.inside = None
-        self.health.unlock()
+        unlock(self.health)
         return moved
 
     cdef int advance_queues(self) except -1:
@@ -463,7 +466,7 @@ cdef class Executor(Advanceable):
         # MPI moves data only while it is polled, so poll longer for a larger message before sleeping.
         cdef bint eager = idle < YIELD_SECONDS + 1e-9 * request.nbytes
         cdef bint polled = self.message_driver is None or self.message_driver.polled
-        if self.health.is_free(this_thread()):  # else the lock's holder needs the GIL
+        if is_free(self.health):  # else the lock's holder needs the GIL
             if alone or not (eager and polled):
                 if request.sleep(SLICE_SECONDS if alone else nap, idle):
                     return 0
@@ -477,21 +480,31 @@ cdef class Executor(Advanceable):
                 usleep(<unsigned>(1e6 * nap))
         return 0
 
-    cdef int sleep_on(self, Request request, object handle, double seconds) except -1:
-        """Sleep in a handle's own `wait`, which is a call on the backend and so needs the lock."""
+    cdef int sleep_on(self, Request request, object handle, double seconds, double idle) except -1:
+        """Sleep until a handle may have moved. Gives a Slept; one that FINISHED is not polled again."""
         cdef int slept = CANNOT_SLEEP
-        if handle is None or (self.contended_until and clock_now() < self.contended_until):
+        cdef Steps steps = innermost(handle)
+        cdef CompiledHandle compiled = None
+        cdef bint must_sleep = False
+        handle = handle if steps is None else steps.handle
+        if handle is None or not try_lock(self.health):
             return CANNOT_SLEEP
-        if not self.health.try_lock(this_thread()):
-            return CANNOT_SLEEP
-        self.health.inside, self.sleeping = request, True
+        self.health.running = <void *>request
         try:
-            if can_sleep_on(handle):
-                slept = sleep_on(handle, seconds)
+            if type(handle) is CompiledHandle:
+                compiled, slept = <CompiledHandle>handle, UNFINISHED
+                must_sleep = compiled.poll_until_idle(seconds, idle)
+            elif PyObject_HasAttr(handle, "wait") and clock_now() >= self.contended_until:
+                self.sleeping = True  # with the lock, since this is a call on the backend
+                slept = FINISHED if handle.wait(seconds) else UNFINISHED
         except BaseException as error:
             raise self.fail_locked(error)
-        self.health.inside, self.sleeping = None, False
-        self.health.unlock()
+        if slept == FINISHED and steps is not None:
+            steps.handle, slept = None, UNFINISHED
+        self.sleeping = False
+        unlock(self.health)
+        if must_sleep:
+            compiled.sleep()
         return slept
 
     cdef int look(self, Request request, double now) except -1:
@@ -524,11 +537,12 @@ cdef class Executor(Advanceable):
     cdef object fail_locked(self, object error):
         cdef Request request = self.health.inside
         self.health.halt()
-        self.health.inside, self.sleeping, self.health.holder = None, False, NULL
+        self.health.holder = self.health.running = NULL
+        self.sleeping = False
         try:
             return self.fail(error, request, True)
         finally:
-            self.health.leave()
+            leave(self.health)
 
     # For the runtime
 
@@ -547,7 +561,7 @@ cdef class Executor(Advanceable):
         dropped = self.unfinished()
         for queue in self.queues:
             queue.clear()
-        self.active = 0
+        self.active, self.spare_collective, self.spare_messages = 0, None, None
         return dropped
 
     def drain(self, timeout=None):

@@ -103,18 +103,25 @@ cdef class SharedChecker(Checker):
             wake_sleepers(message_word(&self.check, call.peer))
         return 0
 
-    cdef bint sleep(self, Call call, double seconds, double idle) except -1:
-        cdef SharedCheck *check = &self.check
-        cdef WaitWord *word = message_word(check, check.rank)
-        cdef Awaited awaited
+    cdef inline Awaited awaited(self, Call call) noexcept:
+        """What a pending call is waiting for."""
         if call.lane == COLLECTIVES:
-            word, awaited = check.collectives, next_announcement(check, call.number)
-        elif not call.op.sending:
-            awaited = offer_from(check, call.peer, call.number)
-        elif check.sent[call.peer].offered <= call.number:
-            awaited = acceptance(check, call.peer, accepted_before(call.number))
-        else:
-            awaited = acceptance(check, call.peer, call.number + 1)
+            return next_announcement(&self.check, call.number)
+        if not call.op.sending:
+            return offer_from(&self.check, call.peer, call.number)
+        if self.check.sent[call.peer].offered <= call.number:
+            return acceptance(&self.check, call.peer, accepted_before(call.number))
+        return acceptance(&self.check, call.peer, call.number + 1)
+
+    cdef bint spin(self, Call call) noexcept:
+        cdef Awaited awaited = self.awaited(call)
+        return spin_on(has_changed, &awaited)
+
+    cdef bint sleep(self, Call call, double seconds, double idle) except -1:
+        cdef Awaited awaited = self.awaited(call)
+        cdef WaitWord *word = message_word(&self.check, self.check.rank)
+        if call.lane == COLLECTIVES:
+            word = self.check.collectives
         if not spin_on(has_changed, &awaited):
             with nogil:
                 wait_on(word, has_changed, &awaited, seconds, idle)

@@ -52,7 +52,7 @@ cdef class Staging:
     cpdef Buffer source(self, View view):
         """Where the backend reads the array."""
         if view.contiguous:
-            return view.flat(UINT8)
+            return view.as_buffer(UINT8)
         cdef Buffer data = allocate(view.nbytes)
         self.loads.append((view, data))
         return data
@@ -60,7 +60,7 @@ cdef class Staging:
     cpdef Buffer target(self, View view, bint keep):
         """Where the backend writes the array. With `keep` it starts with the array's values."""
         if view.contiguous:
-            return view.flat(UINT8)
+            return view.as_buffer(UINT8)
         cdef Buffer data = Staging.source(self, view) if keep else allocate(view.nbytes)
         self.stores.append((view, data))
         return data

@@ -1,8 +1,14 @@
-"""Polls and sleeps on handles: a backend's, or a generator's that yields them."""
+"""Polls handles: a backend's own, a compiled channel's, or a generator's that yields them."""
 
 cimport cython
-from cpython.object cimport PyObject_HasAttr
-from wait cimport POLL_DONE, POLL_IDLE, POLL_MOVED
+from wait cimport (
+    POLL_DONE, POLL_IDLE, POLL_MOVED, add_sleeper, clock_now, poll_eagerly, poll_while_moving,
+    remove_sleeper, sleep_until, spin_on,
+)
+
+from anycomm._core.buffer cimport RELEASE_GIL_BYTES
+
+from anycomm._core.checker import CallsDiffer
 
 
 @cython.final
@@ -23,6 +29,8 @@ cdef Steps steps_of(object generator):
 
 
 cdef int poll(object handle) except -1:
+    if type(handle) is CompiledHandle:
+        return (<CompiledHandle>handle).poll(False)
     if type(handle) is not Steps:
         return POLL_DONE if handle.done() else POLL_IDLE
     cdef Steps steps = <Steps>handle
@@ -39,16 +47,64 @@ cdef int poll(object handle) except -1:
         steps.handle, moved = handle, POLL_MOVED
 
 
-cdef bint can_sleep_on(object handle) noexcept:
+cdef Steps innermost(object handle):
+    """The Steps within `handle` that wait for another kind of handle; None if it is not Steps."""
+    cdef Steps steps = None
     while type(handle) is Steps:
-        handle = (<Steps>handle).handle
-    return handle is not None and PyObject_HasAttr(handle, "wait")
+        steps = <Steps>handle
+        handle = steps.handle
+    return steps
 
 
-cdef int sleep_on(object handle, double seconds) except -1:
-    """Gives a Slept. A handle that has FINISHED must not be polled again."""
-    if type(handle) is not Steps:
-        return FINISHED if handle.wait(seconds) else UNFINISHED
-    if sleep_on((<Steps>handle).handle, seconds) == FINISHED:
-        (<Steps>handle).handle = None
-    return UNFINISHED
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class CompiledHandle:
+    """A handle on a compiled channel's collective, or on one of its messages.
+
+    `call` is set if the channel compares its signature.
+    """
+
+    cdef inline bint is_light(self) noexcept:
+        """Whether a poll is over too soon to be worth giving up the GIL for."""
+        return self.nbytes + self.channel.posted_bytes < RELEASE_GIL_BYTES
+
+    cdef int poll(self, bint spin) except -1:
+        cdef int state, moved = POLL_IDLE
+        if self.message.finished:
+            return POLL_DONE
+        if self.is_light():
+            state = self.function(self.subject)
+            while state != POLL_DONE:
+                moved |= state
+                if state == POLL_IDLE and not spin:
+                    return moved
+                state = spin_on(self.function, self.subject) if spin else self.function(self.subject)
+                spin &= state != POLL_IDLE
+        else:
+            with nogil:
+                state = poll_while_moving(self.function, self.subject)
+        if self.channel.differs or self.message.differs or self.channel.error:
+            if self.call is not None and not self.channel.error:
+                raise CallsDiffer(self.call)
+            self.backend._check(self.message.peer if self.message.differs else -1)
+        return state
+
+    cdef bint poll_until_idle(self, double seconds, double idle) noexcept:
+        """Wait without sleeping. If it gives true, `sleep` must follow, which needs no lock."""
+        if self.is_light() and spin_on(self.function, self.subject) != POLL_IDLE:
+            return False
+        with nogil:
+            self.end = clock_now() + seconds
+            if poll_eagerly(self.function, self.subject, self.end, idle) != POLL_IDLE:
+                return False
+            self.wakes = add_sleeper(self.word)
+            if self.function(self.subject) == POLL_IDLE:
+                return True
+            remove_sleeper(self.word)
+            return False
+
+    cdef void sleep(self) noexcept:
+        with nogil:
+            sleep_until(self.word, self.wakes, self.end)
+            remove_sleeper(self.word)

@@ -1,11 +1,24 @@
 cimport cython
 from libc.stdint cimport int64_t
+from span cimport Layout, Span
 
 from anycomm._core.buffer cimport Buffer
 
 cdef enum:
     INLINE_DIMS = 4
     MOST_DIMS = 64
+
+
+# What the rules for arguments need of an array. It is valid as long as its holder is, which is
+# the array itself if that is a contiguous ndarray, and otherwise its View.
+cdef struct Array:
+    Span span
+    int ndim, code
+    int64_t *dims
+    int64_t *strides
+    void *device
+    bint readonly
+    bint ordinary  # it is on the host, and no stand-in
 
 
 @cython.final
@@ -27,15 +40,32 @@ cdef class View:
     cdef int64_t *dims
     cdef int64_t *strides  # in bytes
     cdef int64_t[2 * INLINE_DIMS] inline_layout
+    cdef Layout layout
 
     cdef int set_ndim(self, int ndim) except -1
-    cdef Buffer flat(self, int code)
-    cdef int mark_written(self) except -1
+    cdef Buffer as_buffer(self, int code)
+    cdef void copy_flat(self, char *flat, bint packing) noexcept
+    cdef void describe(self, Array *found) noexcept
 
 
 cpdef ArrayKind kind_of(object array)
+cdef bint describe_plain(object array, Array *found) noexcept
 cdef View read(object array)
 cpdef View view_of(object array)
 cdef View empty(object adapter, int ndim, int64_t *dims, int code, object device)
+cdef object empty_like(object holder, int ndim, int64_t *dims, Array *found)
 cpdef int pack(Buffer flat, View view) except -1
 cpdef int unpack(View view, Buffer flat) except -1
+
+
+cdef inline View view_in(object holder):
+    return <View>holder if type(holder) is View else read(holder)
+
+
+cdef inline object to_write(object holder):
+    """The caller's array, whose framework is told that it is being written."""
+    if type(holder) is not View:
+        return holder
+    if (<View>holder).kind.written is not None:
+        (<View>holder).kind.written((<View>holder).given)
+    return (<View>holder).given

@@ -7,9 +7,10 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uintptr_t
 from posix.mman cimport MADV_HUGEPAGE, madvise
+from span cimport Layout, Span, copy_whole
 
 from anycomm._core.buffer cimport (
-    BFLOAT16, DL_CODE, DTYPE_COUNT, ITEMSIZE, RELEASE_GIL_BYTES, UINT8, Buffer, code_of, host_buffer,
+    BFLOAT16, DL_CODE, DTYPE_COUNT, ITEMSIZE, UINT8, Buffer, code_of, copy, host_buffer,
     unsupported,
 )
 from anycomm._core.dlpack cimport DL_CPU, DL_READ_ONLY, DLExchange, DLManaged, DLTensor, DLVersioned
@@ -20,9 +21,6 @@ from anycomm._device import CPU as _CPU, Device
 from anycomm._dtypes import DTYPES as _DTYPES, numpy_dtype
 
 cnp.import_array()
-
-cdef extern from "strided.h" nogil:
-    void copy_strided(char *, char *, int, int64_t *, int64_t *, int64_t, bint)
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int, cnp.npy_intp *, void *, int)
@@ -100,6 +98,7 @@ cdef class View:
             if self.dims == NULL:
                 raise MemoryError
         self.ndim, self.strides = ndim, self.dims + ndim
+        self.layout = Layout(ndim, ITEMSIZE[self.code], self.dims, self.strides)
         return 0
 
     @property
@@ -113,18 +112,48 @@ cdef class View:
     @property
     def buffer(self):
         """The array's bytes, if it is contiguous."""
-        return self.flat(UINT8)
+        return self.as_buffer(UINT8)
 
-    cdef Buffer flat(self, int code):
+    cdef Buffer as_buffer(self, int code):
         cdef Buffer data = host_buffer(self.data, self.nbytes, code, self.owner)
         if self.device is not CPU:
             data.device = self.device
+        if not self.contiguous:
+            data.layout, data.owner = &self.layout, self
         return data
 
-    cdef int mark_written(self) except -1:
-        if self.kind.written is not None:
-            self.kind.written(self.given)
-        return 0
+    cdef void copy_flat(self, char *flat, bint packing) noexcept:
+        """`pack` or `unpack` a small host array, with no Buffer made for it."""
+        cdef Span own = Span(self.data, self.nbytes, NULL), other = Span(flat, self.nbytes, NULL)
+        if not self.contiguous:
+            own.layout = &self.layout
+        copy_whole(&other if packing else &own, &own if packing else &other)
+
+    cdef void describe(self, Array *found) noexcept:
+        found.span = Span(self.data, self.nbytes, NULL)
+        if not self.contiguous:
+            found.span.layout = &self.layout
+        found.ndim, found.code, found.dims, found.strides = self.ndim, self.code, self.dims, self.strides
+        found.device, found.readonly = <void *>self.device, self.readonly
+        found.ordinary = self.device is CPU and not self.stands_in
+
+
+cdef bint describe_plain(object array, Array *found) noexcept:
+    """Describe a contiguous ndarray of a built-in dtype; false for any array that needs a View."""
+    if not cnp.PyArray_CheckExact(array) or cnp.PyArray_TYPE(<cnp.ndarray>array) >= NUMPY_TYPES:
+        return False
+    found.code = NUMPY_CODE[cnp.PyArray_TYPE(<cnp.ndarray>array)]
+    if found.code < 0 or not cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>array):
+        return False
+    found.ndim = cnp.PyArray_NDIM(<cnp.ndarray>array)
+    found.dims = <int64_t *>cnp.PyArray_DIMS(<cnp.ndarray>array)
+    found.strides = <int64_t *>cnp.PyArray_STRIDES(<cnp.ndarray>array)
+    found.span = Span(<char *>cnp.PyArray_DATA(<cnp.ndarray>array), ITEMSIZE[found.code], NULL)
+    for axis in range(found.ndim):
+        found.span.nbytes *= found.dims[axis]
+    found.device, found.ordinary = <void *>CPU, True
+    found.readonly = not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>array)
+    return True
 
 
 cdef View read(object array):
@@ -261,14 +290,31 @@ cdef int read_tensor(View view, DLTensor *tensor) except -1:
     return 0
 
 
+cdef inline object empty_ndarray(int ndim, int64_t *dims, int code):
+    dtype = numpy_dtypes[code]
+    if dtype is None:
+        dtype = numpy_dtypes[code] = numpy_dtype(DTYPES[code])
+    Py_INCREF(dtype)  # which PyArray_Empty steals
+    return PyArray_Empty(ndim, <cnp.npy_intp *>dims, <void *>dtype, 0)
+
+
+cdef object empty_like(object holder, int ndim, int64_t *dims, Array *found):
+    """The holder of a new array of another's framework, dtype and device, which `found` describes."""
+    cdef View view
+    if type(holder) is not View:
+        holder = empty_ndarray(ndim, dims, NUMPY_CODE[cnp.PyArray_TYPE(<cnp.ndarray>holder)])
+        describe_plain(holder, found)
+        return holder
+    view = <View>holder
+    view = empty(view.kind.adapter, ndim, dims, view.code, view.device)
+    view.describe(found)
+    return view
+
+
 cdef View empty(object adapter, int ndim, int64_t *dims, int code, object device):
     """A new, contiguous array of the adapter's framework."""
     if adapter is NDARRAY.adapter:
-        dtype = numpy_dtypes[code]
-        if dtype is None:
-            dtype = numpy_dtypes[code] = numpy_dtype(DTYPES[code])
-        Py_INCREF(dtype)  # which PyArray_Empty steals
-        return read(PyArray_Empty(ndim, <cnp.npy_intp *>dims, <void *>dtype, 0))
+        return read(empty_ndarray(ndim, dims, code))
     shape = tuple([dims[axis] for axis in range(ndim)])
     cdef View view = read(adapter.empty(shape, DTYPES[code], device))
     if view.stands_in or not view.contiguous or view.code != code:
@@ -295,22 +341,10 @@ cdef void prefer_huge_pages(View view) noexcept:
     madvise(<void *>start, ((<uintptr_t>view.data + view.nbytes) & ~mask) - start, MADV_HUGEPAGE)
 
 
-cdef int copy_elements(Buffer flat, View view, bint packing) except -1:
-    if flat.nbytes != view.nbytes or flat.device is not CPU or view.device is not CPU:
-        raise ValueError(f"can't copy between {flat!r} and {view.nbytes} bytes on {view.device}")
-    cdef int itemsize = ITEMSIZE[view.code]
-    if view.nbytes >= RELEASE_GIL_BYTES:
-        with nogil:
-            copy_strided(flat.data, view.data, view.ndim, view.dims, view.strides, itemsize, packing)
-    elif view.nbytes:
-        copy_strided(flat.data, view.data, view.ndim, view.dims, view.strides, itemsize, packing)
-    return 0
-
-
 cpdef int pack(Buffer flat, View view) except -1:
     """Copy a host array's elements, in row-major order, to host memory."""
-    return copy_elements(flat, view, True)
+    return copy(flat, view.as_buffer(UINT8))
 
 
 cpdef int unpack(View view, Buffer flat) except -1:
-    return copy_elements(flat, view, False)
+    return copy(view.as_buffer(UINT8), flat)

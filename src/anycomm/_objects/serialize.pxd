@@ -4,47 +4,43 @@ from libc.stdint cimport uint32_t, uint64_t
 from anycomm._core.buffer cimport Buffer
 from anycomm._core.view cimport View
 
-# The first message of an object is a slot: this header, and as much of the body as fits.
+# A packed object is this header and then its body. Its first message, the slot, is as much of
+# that as fits a length that both ends know.
 cdef struct Header:
-    uint32_t mark, entries_bytes
-    uint64_t pickle_bytes, body_bytes
-
-cdef enum:
-    SLOT_BYTES = 256
-    SLOT_ROOM = SLOT_BYTES - 24
+    uint32_t mark
+    uint32_t longest  # the most that any object of this sender's call would like its slot to be
+    uint64_t pickle_bytes, entries_bytes, nbytes  # nbytes counts the header too
 
 
 @cython.final
 cdef class Packed:
-    cdef Header header
-    cdef bytes body
+    cdef Buffer data  # padded to a whole slot
+    cdef Header *header
     cdef list large
-
-    cdef void write_slot(self, char *slot) noexcept
-    cdef Buffer rest(self)
 
 
 @cython.final
 cdef class Placement:
     cdef object framework, device
     cdef bint always_on_device
-    cdef dict known
+    # The latest array's framework, whether it was on a device, and where it went. Under the GIL.
+    cdef tuple latest
 
-    cdef View make(self, object framework, int code, int ndim, void *dims, bint was_on_device)
+    cdef View make(self, char *entry)
 
 
 @cython.final
 cdef class Incoming:
     cdef Header header
-    cdef bytes body
-    cdef list views, large, with_grad
+    cdef Buffer owner
+    cdef char *start
+    cdef list arrays, large, with_grad
     cdef object error
 
-    cdef Buffer rest(self)
     cdef int make_arrays(self, Placement placement) except -1
     cdef object open(self)
 
 
-cdef Packed pack_object(object obj)
-cdef Packed pack_array(View view)
-cdef Incoming read_slot(char *slot)
+cdef Packed pack_object(object obj, Py_ssize_t slot_bytes)
+cdef Packed pack_array(View view, Py_ssize_t slot_bytes)
+cdef Incoming read_slot(Buffer slots, Py_ssize_t start, Py_ssize_t slot_bytes)

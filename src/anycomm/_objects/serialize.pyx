@@ -5,36 +5,37 @@ Large arrays travel after it, straight between their own memory.
 """
 
 cimport cython
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from libc.stdint cimport int64_t, uint8_t, uint64_t
-from libc.string cimport memcpy, memset
+from cpython.bytes cimport PyBytes_AS_STRING
+from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint64_t
+from libc.string cimport memcmp, memcpy, memset
 
-from anycomm._core.buffer cimport UINT8, Buffer, host_buffer
-from anycomm._core.view cimport MOST_DIMS, ArrayKind, View, empty, kind_of, pack, unpack, view_of
+from anycomm._core.buffer cimport UINT8, Buffer, allocate, host_buffer
+from anycomm._core.view cimport MOST_DIMS, ArrayKind, View, empty, kind_of, view_of
 
 import pickle
+
+import numpy as np
 
 from anycomm._arrays.adapters import adapter_named, claimant, info_named
 from anycomm._arrays.convert import fill_from, read_into
 from anycomm._device import CPU as _CPU
 from anycomm._errors import is_interruption
 
+cdef extern from "Python.h":
+    int clear_list "PyList_SetSlice"(list, Py_ssize_t, Py_ssize_t, void *) except -1
+
 cdef enum:
     MARK = 0x411C0B1E
     INLINE_BYTES = 32 << 10  # for a smaller array, a message of its own costs more than a copy
 
-# It is followed by the framework's name, which bare bytes lack, and then by the shape.
+# It is followed by the shape, and then by the name of the sender's framework, if that matters.
 cdef struct Entry:
     uint8_t code, ndim, name_bytes, on_device, requires_grad
 
-cdef object CPU = _CPU
+cdef object CPU = _CPU, ndarray = np.ndarray
 cdef object loads = pickle.loads, PickleBuffer = pickle.PickleBuffer
-cdef object NUMPY = adapter_named("numpy")
-cdef object ndarray = type(NUMPY.empty((0,), "uint8", CPU))
-
-
-cdef inline Buffer piece_of(bytes body, Py_ssize_t start, Py_ssize_t nbytes):
-    return host_buffer(PyBytes_AS_STRING(body) + start, nbytes, UINT8, body)
+cdef tuple UNNAMED = (b"", False)
+cdef list NO_CHUNKS = []
 
 
 @cython.final
@@ -43,53 +44,50 @@ cdef inline Buffer piece_of(bytes body, Py_ssize_t start, Py_ssize_t nbytes):
 cdef class Packed:
     """An object that is ready to send."""
 
-    cdef void write_slot(self, char *slot) noexcept:
-        cdef size_t nbytes = min(self.header.body_bytes, <uint64_t>SLOT_ROOM)
-        memcpy(slot, &self.header, sizeof(Header))
-        memcpy(slot + sizeof(Header), PyBytes_AS_STRING(self.body), nbytes)
-        memset(slot + sizeof(Header) + nbytes, 0, SLOT_ROOM - nbytes)
 
-    cdef Buffer rest(self):
-        return rest_of(self.body)
-
-
-cdef Buffer rest_of(bytes body):
-    """The part of a body that its slot has no room for; None if there is none."""
-    return piece_of(body, SLOT_ROOM, len(body) - SLOT_ROOM) if len(body) > SLOT_ROOM else None
-
-
-cdef Packed assemble(list chunks, list arrays):
-    """`chunks` make up the pickle. `arrays` has each one's View, framework and `requires_grad`."""
+cdef Packed assemble(list chunks, views, list details, Py_ssize_t slot_bytes):
+    """`chunks` make up the pickle. `details` has each view's framework and `requires_grad`."""
     cdef Packed packed = Packed.__new__(Packed)
-    cdef Py_ssize_t entries_bytes = 0, small_bytes = 0
+    cdef Header header = Header(MARK, 0, 0, 0, sizeof(Header))
+    cdef Py_ssize_t index, count = len(views)
     cdef View view
-    cdef bytes name
+    cdef bytes name = b""
     cdef Entry entry
-    cdef bytes data = chunks[0] if len(chunks) == 1 else b"".join(chunks)
-    for view, name, _ in arrays:
-        entries_bytes += sizeof(Entry) + len(name) + view.ndim * sizeof(int64_t)
-        small_bytes += view.nbytes if view.nbytes < INLINE_BYTES else 0
-    cdef Py_ssize_t start = len(data) + entries_bytes
-    packed.header = Header(MARK, entries_bytes, len(data), start + small_bytes)
-    packed.body = data
-    if not arrays:
-        return packed
-    packed.body, packed.large = PyBytes_FromStringAndSize(NULL, start + small_bytes), []
-    cdef char *at = PyBytes_AS_STRING(packed.body)
-    at = append(at, PyBytes_AS_STRING(data), len(data))
-    for view, name, requires_grad in arrays:
-        entry = Entry(view.code, view.ndim, len(name), view.device is not CPU, bool(requires_grad))
+    cdef bint requires_grad = False
+    for chunk in chunks:
+        header.pickle_bytes += len(chunk if type(chunk) is bytes else memoryview(chunk).cast("B"))
+    for index in range(count):
+        view = views[index]
+        name = name if details is None else details[index][0]
+        header.entries_bytes += sizeof(Entry) + view.ndim * sizeof(int64_t) + len(name)
+        header.nbytes += view.nbytes if view.nbytes < INLINE_BYTES else 0
+    header.nbytes += header.pickle_bytes + header.entries_bytes
+    header.longest = min(header.nbytes, <uint64_t>UINT32_MAX)
+    packed.data = allocate(max(<Py_ssize_t>header.nbytes, slot_bytes))
+    packed.header = <Header *>packed.data.data
+    memset(packed.data.data + header.nbytes, 0, packed.data.nbytes - header.nbytes)
+    cdef char *at = append(packed.data.data, &header, sizeof(Header))
+    for chunk in chunks:
+        data = <bytes>chunk if type(chunk) is bytes else bytes(chunk)
+        at = append(at, PyBytes_AS_STRING(data), len(data))
+    cdef char *small = at + header.entries_bytes
+    for index in range(count):
+        view = views[index]
+        if details is not None:
+            name, requires_grad = details[index]
+        entry = Entry(view.code, view.ndim, len(name), view.device is not CPU, requires_grad)
         at = append(at, &entry, sizeof(Entry))
-        at = append(at, PyBytes_AS_STRING(name), len(name))
         at = append(at, view.dims, view.ndim * sizeof(int64_t))
+        at = append(at, PyBytes_AS_STRING(name), len(name))
         if view.nbytes >= INLINE_BYTES:
+            packed.large = packed.large or []
             packed.large.append(view)
             continue
         if view.device is CPU:
-            pack(piece_of(packed.body, start, view.nbytes), view)
+            view.copy_flat(small, True)
         else:
-            read_into(piece_of(packed.body, start, view.nbytes), view)
-        start += view.nbytes
+            read_into(host_buffer(small, view.nbytes, UINT8, packed.data), view)
+        small += view.nbytes
     return packed
 
 
@@ -116,11 +114,11 @@ cdef class Packer:
     """A pickler that sets arrays aside. Making one takes longer than pickling a small object."""
 
     cdef object dump, clear_memo, token
-    cdef list chunks, arrays
+    cdef list chunks, views, details
     cdef readonly object write
 
     def __init__(self):
-        self.chunks, self.arrays = [], []
+        self.chunks, self.views, self.details = [], [], []
         self.write = self.chunks.append
         pickler = _Pickler(self, 5, buffer_callback=self.take_buffer)
         pickler.reducer_override = self.reduce
@@ -143,7 +141,8 @@ cdef class Packer:
                 raise
             return NotImplemented
         requires_grad = not plain_numpy and kind.adapter.requires_grad(obj)
-        self.arrays.append((view, kind.name.encode(), requires_grad))
+        self.views.append(view)
+        self.details.append((kind.name.encode(), requires_grad))
         self.token = PickleBuffer(bytearray())
         return _same, (self.token,)
 
@@ -154,11 +153,12 @@ cdef class Packer:
         data = buffer.raw()
         if data.nbytes < INLINE_BYTES:
             return True
-        self.arrays.append((view_of(data), b"", False))
+        self.views.append(view_of(data))
+        self.details.append(UNNAMED)
         return False
 
 
-cdef Packed pack_object(object obj):
+cdef Packed pack_object(object obj, Py_ssize_t slot_bytes):
     global spare_packer
     # Taken while in use, since pickling may run code that makes an object call of its own.
     cdef Packer packer = spare_packer
@@ -168,127 +168,139 @@ cdef Packed pack_object(object obj):
     cdef Packed packed
     try:
         packer.dump(obj)
-        packed = assemble(packer.chunks, packer.arrays)
+        packed = assemble(packer.chunks, packer.views, packer.details, slot_bytes)
     finally:
         packer.clear_memo()
-        del packer.chunks[:], packer.arrays[:]
+        clear_list(packer.chunks, 0, len(packer.chunks), NULL)
+        if packer.views:
+            packer.views, packer.details = [], []
     if packed.header.pickle_bytes < 4096:  # a grown memo table is slow to clear
         spare_packer = packer
     return packed
 
 
-cdef Packed pack_array(View view):
+cdef Packed pack_array(View view, Py_ssize_t slot_bytes):
     """An array by itself, whose receiver chooses the framework."""
     if view.stands_in:
         view.kind.adapter.assign(view.array, view.given)
-    return assemble([b""], [(view, b"numpy", False)])
+    return assemble(NO_CHUNKS, (view,), None, slot_bytes)
 
 
 @cython.final
 cdef class Placement:
     """Where received arrays are rebuilt: in a framework, or in their sender's if that is None.
 
-    Arrays that were on a device go to `device`, and with `always_on_device` all do.
+    Arrays that were on a device go to `device`. With `always_on_device` all do, and none of them
+    stands for bare bytes.
     """
 
     def __init__(self, framework, device, bint always_on_device=False):
         if framework is not None:
             adapter_named(framework)
         self.framework, self.device, self.always_on_device = framework, device, always_on_device
-        self.known = {}
 
-    cdef View make(self, object framework, int code, int ndim, void *dims, bint was_on_device):
-        """`framework` is the sender's, as bytes."""
-        cdef int64_t[MOST_DIMS] shape
-        memcpy(shape, dims, ndim * sizeof(int64_t))
-        if not framework:
-            return empty(NUMPY, ndim, shape, code, CPU)
-        home = self.known.get((framework, was_on_device))
-        if home is None:
-            name = self.framework or framework.decode()
-            memory = info_named(name).memory
-            there = was_on_device or self.always_on_device or "cpu" not in memory
-            device = self.device if there and self.device.kind in memory else CPU
-            if device is CPU and "cpu" not in memory:
-                raise ValueError(
-                    f"a {name} array arrived, but this communicator is on {self.device}; "
-                    "pass arrays='numpy', or init with device='cuda'"
-                )
-            home = self.known[framework, was_on_device] = adapter_named(name), device
-        return empty(home[0], ndim, shape, code, home[1])
+    cdef View make(self, char *start):
+        """A new array for the entry that starts there."""
+        cdef Entry *entry = <Entry *>start
+        cdef int64_t[MOST_DIMS] dims
+        cdef char *name = start + sizeof(Entry) + entry.ndim * sizeof(int64_t)
+        cdef tuple latest = self.latest
+        memcpy(dims, start + sizeof(Entry), entry.ndim * sizeof(int64_t))
+        if (
+            latest is None or (latest[1] is True) != entry.on_device
+            or len(<bytes>latest[0]) != entry.name_bytes
+            or memcmp(PyBytes_AS_STRING(latest[0]), name, entry.name_bytes)
+        ):
+            sender = name[: entry.name_bytes]
+            latest = self.latest = (sender, entry.on_device != 0, *self.home(sender, entry.on_device))
+        return empty(latest[2], entry.ndim, dims, entry.code, latest[3])
+
+    def home(self, bytes sender, bint was_on_device):
+        """The adapter and the device for an array of the sender's framework."""
+        name = (self.framework or sender.decode()) if sender or self.always_on_device else "numpy"
+        memory = info_named(name).memory
+        there = was_on_device or self.always_on_device or "cpu" not in memory
+        device = self.device if there and self.device.kind in memory else CPU
+        if device is CPU and "cpu" not in memory:
+            raise ValueError(
+                f"a {name} array arrived, but this communicator is on {self.device}; "
+                "pass arrays='numpy', or init with device='cuda'"
+            )
+        return adapter_named(name), device
+
+
+cdef Placement AS_NUMPY = Placement("numpy", CPU)
 
 
 @cython.final
 @cython.no_gc
 @cython.freelist(8)
 cdef class Incoming:
-    """An object that is being received: first its `rest`, and then its `large` arrays."""
-
-    cdef Buffer rest(self):
-        return rest_of(self.body)
+    """An object that is being received: first what its slot lacks, and then its `large` arrays."""
 
     cdef int make_arrays(self, Placement placement) except -1:
-        """Once the body is whole. An array that can't be rebuilt is still received, so that the
-        ranks stay in step, and `open` raises."""
-        cdef char *body = PyBytes_AS_STRING(self.body)
-        cdef Py_ssize_t at = self.header.pickle_bytes, end = at + self.header.entries_bytes
-        cdef Py_ssize_t start = end
-        cdef Entry entry
+        """Once the body is whole.
+
+        An array that can't be rebuilt is still received, so that the ranks stay in step. Then
+        `open` raises.
+        """
+        cdef char *at = self.start + sizeof(Header) + self.header.pickle_bytes
+        cdef char *end = at + self.header.entries_bytes
+        cdef char *small = end
+        cdef Entry *entry
         cdef View view
-        if at == end:
-            return 0
-        self.views, self.large, self.with_grad = [], [], []
+        if at < end:
+            self.arrays = []
         while at < end:
-            memcpy(&entry, body + at, sizeof(Entry))
-            at += sizeof(Entry)
-            framework = body[at : at + entry.name_bytes]
-            at += entry.name_bytes
             try:
-                view = placement.make(framework, entry.code, entry.ndim, body + at, entry.on_device)
+                view = placement.make(at)
             except (TypeError, ValueError) as error:
                 if is_interruption(error):
                     raise
-                self.error = error
-                view = placement.make(b"", entry.code, entry.ndim, body + at, False)
-            at += entry.ndim * sizeof(int64_t)
-            self.views.append(view)
+                self.error, view = error, AS_NUMPY.make(at)
+            entry = <Entry *>at
+            at += sizeof(Entry) + entry.ndim * sizeof(int64_t) + entry.name_bytes
+            self.arrays.append(view.array)
             if entry.requires_grad:
+                self.with_grad = self.with_grad or []
                 self.with_grad.append(view)
             if view.nbytes >= INLINE_BYTES:
+                self.large = self.large or []
                 self.large.append(view)
                 continue
             if view.device is CPU:
-                unpack(view, piece_of(self.body, start, view.nbytes))
+                view.copy_flat(small, False)
             else:
-                fill_from(view, piece_of(self.body, start, view.nbytes))
-            start += view.nbytes
+                fill_from(view, host_buffer(small, view.nbytes, UINT8, self.owner))
+            small += view.nbytes
         return 0
 
     cdef object open(self):
         cdef View view
-        if self.views is None:
-            return loads(self.body)
+        cdef Py_ssize_t nbytes = self.header.pickle_bytes
         if self.error is not None:
             error, self.error = self.error, None
             error.add_note("The object was received; pass arrays= to rebuild it elsewhere.")
             raise error
-        for view in self.with_grad:
+        for view in self.with_grad or ():
             try:
                 view.kind.adapter.require_grad(view.array)
             except NotImplementedError:
                 pass
-        if not self.header.pickle_bytes:
-            return (<View>self.views[0]).array
-        return loads(self.body, buffers=[view.array for view in self.views])  # to the pickle's end
+        if not nbytes:
+            return self.arrays[0]
+        data = host_buffer(self.start + sizeof(Header), nbytes, UINT8, self.owner)
+        return loads(data) if self.arrays is None else loads(data, buffers=self.arrays)
 
 
-cdef Incoming read_slot(char *slot):
-    """None if this is not a slot."""
+cdef Incoming read_slot(Buffer slots, Py_ssize_t start, Py_ssize_t slot_bytes):
+    """None if there is no slot at `start`."""
     cdef Incoming incoming = Incoming.__new__(Incoming)
-    memcpy(&incoming.header, slot, sizeof(Header))
+    memcpy(&incoming.header, slots.data + start, sizeof(Header))
     if incoming.header.mark != MARK:
         return None
-    cdef uint64_t nbytes = incoming.header.body_bytes
-    incoming.body = PyBytes_FromStringAndSize(NULL, nbytes)
-    memcpy(PyBytes_AS_STRING(incoming.body), slot + sizeof(Header), min(nbytes, <uint64_t>SLOT_ROOM))
+    incoming.owner, incoming.start = slots, slots.data + start
+    if incoming.header.nbytes > <uint64_t>slot_bytes:
+        incoming.owner = allocate(incoming.header.nbytes)
+        incoming.start = <char *>memcpy(incoming.owner.data, incoming.start, slot_bytes)
     return incoming

@@ -1,16 +1,19 @@
 """Moves packed objects, in up to three rounds: the slots, the rest of the bodies, the large arrays.
 
-So a small object takes one message, or one collective.
+So a small object takes one message, or one collective. Programs repeat themselves, so a slot has
+the length that the previous call of its kind needed, wherever all its ranks learn that.
 """
 
 cimport cython
+from libc.string cimport memcpy, memset
 from wait cimport POLL_DONE, POLL_MOVED
 
-from anycomm._core.arguments cimport items_of, rank_of, source_of
-from anycomm._core.buffer cimport UINT8, Buffer, allocate, copy, part
+from anycomm._core.arguments cimport item_name, items_of, rank_of, seconds_of, source_of
+from anycomm._core.buffer cimport UINT8, Buffer, allocate, copy, part, span_of
 from anycomm._core.call_log cimport Call, bare_call, new_call
 from anycomm._core.collective cimport Collective
-from anycomm._core.drivers cimport Context, Driver, new_context
+from anycomm._core.drivers cimport Context, Driver, new_context, takes
+from anycomm._core.health cimport leave
 from anycomm._core.message cimport MessageQueue, Messages, new_messages, queue_of, refuse_message
 from anycomm._core.operations cimport (
     ALL_GATHER, ALL_GATHER_OBJECT, ALL_GATHER_V, ALL_TO_ALL, ALL_TO_ALL_V, BROADCAST,
@@ -18,21 +21,25 @@ from anycomm._core.operations cimport (
     Operation, includes,
 )
 from anycomm._core.request cimport (
-    DONE, ENQUEUED, GENERIC_PATH, Executor, Request, attend, stop_attending,
+    DONE, ENQUEUED, GENERIC_PATH, Executor, Request,
 )
 from anycomm._core.staging cimport HOST_MEMORY, Memory, Staging
 from anycomm._core.steps cimport poll, steps_of
-from anycomm._core.view cimport View
+from anycomm._core.view cimport Array, View, view_in
 from anycomm._objects.serialize cimport (
-    SLOT_BYTES, SLOT_ROOM, Incoming, Packed, Placement, pack_array, pack_object, read_slot,
+    Header, Incoming, Packed, Placement, pack_array, pack_object, read_slot,
 )
 
 from anycomm._core.checker import CallsDiffer
 from anycomm._core.procedure import Procedure
 
 cdef enum:
-    PADDED_BYTES = 256 << 10
+    FIRST_SLOT_BYTES = 256
+    MOST_SLOT_BYTES = 48 << 10
+    PADDED_BYTES = 256 << 10  # the most that a rank gathers in rows of one length
     POLL_BYTES = 4 << 20  # how large a wait takes an object to be, since it can't know
+
+cdef list PARTS = ["parts[{}]"]
 
 # The fixed-shape collective that moves each operation's slots.
 cdef dict PATTERNS = {
@@ -46,6 +53,24 @@ cdef dict PATTERNS = {
 
 
 @cython.final
+cdef class SlotSize:
+    """The length of the next slot, for one collective or one peer and direction."""
+
+    cdef Py_ssize_t nbytes, most
+
+    def __init__(self, Py_ssize_t most):
+        self.nbytes, self.most = FIRST_SLOT_BYTES, most
+
+    cdef void fit(self, Py_ssize_t longest) noexcept:
+        if longest > self.most:
+            self.nbytes = FIRST_SLOT_BYTES
+        elif not self.nbytes // 2 < longest <= self.nbytes:  # with room for lengths that vary
+            self.nbytes = (longest + longest // 16 + 63) // 64 * 64
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
 cdef class Delivery:
     """One call's objects.
 
@@ -56,6 +81,8 @@ cdef class Delivery:
     cdef Executor executor
     cdef Driver driver
     cdef Placement placement
+    cdef SlotSize slot_size
+    cdef Py_ssize_t slot_bytes
     cdef Staging staging
     cdef Memory memory
     cdef list outgoing, incoming, sources
@@ -66,44 +93,81 @@ cdef class Delivery:
     cdef int stage(self) except -1:
         cdef Packed packed
         cdef View view
-        cdef list views = []
+        cdef list views = None
         for packed in self.outgoing:
-            if packed.large:
-                views += packed.large
-        self.memory = HOST_MEMORY
+            if packed.large is not None:
+                views = (views or []) + packed.large
+        # Pickling may have run another call of this kind, so only now is the slot's length settled.
+        self.memory, self.slot_bytes = HOST_MEMORY, self.slot_size.nbytes
         if views or not self.driver.addresses_host:
-            self.staging = self.executor.staging_for(self.driver, views, False)
+            self.stage_if_needed(views or [])
+        if self.staging is not None:
             self.memory = self.staging.memory
         if views:
             self.sources = [
-                [self.staging.source(view) for view in packed.large or ()] for packed in self.outgoing
+                [
+                    view.as_buffer(UINT8) if self.staging is None else self.staging.source(view)
+                    for view in packed.large or ()
+                ]
+                for packed in self.outgoing
             ]
         return 0
 
+    cdef int stage_if_needed(self, list views) except -1:
+        cdef View view
+        cdef Array found
+        cdef bint plain = self.driver.addresses_host
+        for view in views:
+            view.describe(&found)
+            plain &= takes(self.driver, &found)
+        if not plain and (self.staging is None or type(self.staging) is Staging):
+            self.staging = self.executor.staging_for(self.driver, views, False)
+        return 0
+
     cdef Buffer slots_to_send(self):
-        cdef Buffer slots = allocate(SLOT_BYTES * len(self.outgoing))
-        cdef Py_ssize_t index
-        for index in range(len(self.outgoing)):
-            (<Packed>self.outgoing[index]).write_slot(slots.data + SLOT_BYTES * index)
+        cdef Packed packed = self.outgoing[0]
+        cdef Py_ssize_t index, filled, each = self.slot_bytes, count = len(self.outgoing)
+        if count == 1 and packed.data.nbytes >= each:
+            whole = packed.data.nbytes == each
+            return self.memory.upload(packed.data if whole else part(packed.data, 0, each, UINT8))
+        cdef Buffer slots = allocate(each * count)
+        cdef size_t longest = 0
+        for packed in self.outgoing:
+            longest = max(longest, packed.header.longest)
+        for index in range(count):
+            packed = self.outgoing[index]
+            packed.header.longest = longest
+            filled = min(each, packed.data.nbytes)
+            memcpy(slots.data + each * index, packed.data.data, filled)
+            memset(slots.data + each * index + filled, 0, each - filled)
         return self.memory.upload(slots)
+
+    cdef Buffer rest_of(self, Buffer whole):
+        """The part of an object that its slot has no room for; None if there is none."""
+        cdef Py_ssize_t nbytes = <Py_ssize_t>(<Header *>whole.data).nbytes - self.slot_bytes
+        return part(whole, self.slot_bytes, nbytes, UINT8) if nbytes > 0 else None
 
     cdef bint read_slots(self, Call call, Buffer slots) except -1:
         """`slots` is on the host. True if more rounds may follow; if not, the objects are whole."""
         cdef Incoming incoming
         cdef Packed packed
         cdef bint more = self.sources is not None
+        cdef size_t longest = 0, each = self.slot_bytes
         cdef Py_ssize_t index
-        self.incoming = []
+        if self.senders:
+            self.incoming = [None] * self.senders
         for index in range(self.senders):
-            incoming = read_slot(slots.data + SLOT_BYTES * index)
+            self.incoming[index] = incoming = read_slot(slots, each * index, each)
             if incoming is None:  # another call's data, which no check has caught yet
                 raise CallsDiffer(call)
-            self.incoming.append(incoming)
-            if incoming.header.body_bytes <= SLOT_ROOM:
+            if incoming.header.nbytes <= each:
                 incoming.make_arrays(self.placement)
-            more |= incoming.header.body_bytes > SLOT_ROOM or bool(incoming.large)
+            more |= incoming.header.nbytes > each or incoming.large is not None
+            longest = max(longest, incoming.header.longest)
         for packed in self.outgoing:
-            more |= packed.header.body_bytes > SLOT_ROOM
+            more |= packed.header.nbytes > each
+            longest = max(longest, packed.header.longest)
+        self.slot_size.fit(longest)
         return more
 
     cdef dict by_receiver(self, list buffers):
@@ -124,11 +188,12 @@ cdef class Delivery:
         cdef list rests = [], unfinished = [], views = []
         cdef dict recvs = {}
         for packed in self.outgoing:
-            rest = packed.rest()
+            rest = self.rest_of(packed.data)
             rests.append([] if rest is None else [memory.upload(rest)])
         for index in range(self.senders):
             incoming = self.incoming[index]
-            if (rest := incoming.rest()) is not None:
+            if incoming.header.nbytes > <size_t>self.slot_bytes:
+                rest = self.rest_of(incoming.owner)
                 landing = rest if memory is HOST_MEMORY else memory.allocate(rest.nbytes)
                 recvs[self.first_sender + index] = [landing]
                 unfinished.append((incoming, landing))
@@ -138,21 +203,21 @@ cdef class Delivery:
         for incoming, landing in unfinished:
             if memory is not HOST_MEMORY:
                 landing = yield from memory.download(landing)
-                copy(incoming.rest(), landing)
+                copy(self.rest_of(incoming.owner), landing)
             incoming.make_arrays(self.placement)
 
-        for incoming in self.incoming:
+        for incoming in self.incoming or ():
             if incoming.large:
                 views += incoming.large
-        if views and (self.staging is None or type(self.staging) is Staging):
-            self.staging = self.executor.staging_for(self.driver, views, False)
+        self.stage_if_needed(views)
         recvs = {}
         for index in range(self.senders):
             incoming = self.incoming[index]
             if incoming.large:
                 targets = recvs[self.first_sender + index] = []
                 for view in incoming.large:
-                    targets.append(self.staging.target(view, False))
+                    staged = self.staging is not None
+                    targets.append(self.staging.target(view, False) if staged else view.as_buffer(UINT8))
         sends = self.by_receiver(self.sources or [])
         if sends or recvs:
             yield from carry(sends, recvs, False)
@@ -199,7 +264,7 @@ cdef class ObjectCollective(Collective):
         yield from self.delivery.later_rounds(self.carry)
 
     def carry(self, dict sends, dict recvs, bint is_body):
-        cdef Context context = new_context(self.delivery.driver, self.delivery.memory, self.block)
+        cdef Context context = new_context(self.delivery.driver, self.delivery.memory, self.arguments.block)
         cdef int rank = context.rank, root = self.call.root
         cdef Py_ssize_t longest = 0
         cdef Buffer data
@@ -250,21 +315,29 @@ cdef class ObjectCalls:
     """One communicator's object and uneven calls."""
 
     cdef Executor executor
-    cdef dict placements
+    # Caches. Any thread may fill them, under the GIL.
+    cdef dict placements, slot_sizes
+    cdef Placement as_sent, uneven
 
     def __init__(self, Executor executor not None):
-        self.executor, self.placements = executor, {}
+        self.executor, self.placements, self.slot_sizes = executor, {}, {}
+        self.as_sent = Placement(None, executor.device)
 
     cdef Placement placement(self, arrays):
-        if arrays is not None and not isinstance(arrays, str):
+        if arrays is None:
+            return self.as_sent
+        if not isinstance(arrays, str):
             raise TypeError(f"arrays names a framework, such as 'numpy'; got {arrays!r}")
         found = self.placements.get(arrays)
         if found is None:
             found = self.placements[arrays] = Placement(arrays, self.executor.device)
         return found
 
-    cdef Delivery delivery(self, Driver driver):
+    cdef Delivery delivery(self, Driver driver, key, Py_ssize_t most):
+        """`key` tells its kind of call, whose slots may grow to `most` bytes."""
         cdef Delivery delivery = Delivery.__new__(Delivery)
+        delivery.slot_size = self.slot_sizes.get(key) or self.slot_sizes.setdefault(key, SlotSize(most))
+        delivery.slot_bytes = delivery.slot_size.nbytes
         delivery.executor, delivery.driver, delivery.outgoing = self.executor, driver, []
         return delivery
 
@@ -274,7 +347,10 @@ cdef class ObjectCalls:
         cdef Operation pattern = PATTERNS[op]
         cdef int rank = executor.rank, size = executor.size, code = -1
         cdef int origin = rank_of(root, "root", size) if op.rooted else -1
-        cdef Delivery delivery = self.delivery(executor.collective_driver)
+        cdef Delivery delivery = self.delivery(
+            # In a gather only the root learns the lengths, so its slots never change.
+            executor.collective_driver, op, 0 if pattern is GATHER else min(PADDED_BYTES // size, MOST_SLOT_BYTES)
+        )
         cdef ObjectCollective request = ObjectCollective.__new__(ObjectCollective)
         request.executor, request.op, request.path = executor, pattern, GENERIC_PATH
         request.set_timeout(timeout)
@@ -293,9 +369,11 @@ cdef class ObjectCalls:
         if op is ALL_GATHER_V or op is ALL_TO_ALL_V:
             code = self.pack_arrays(delivery, op, given)
         elif op is SCATTER_OBJECT and rank == origin:
-            delivery.outgoing = [pack_object(obj) for obj in items_of(given, "objs", size)]
+            delivery.outgoing = [
+                pack_object(obj, delivery.slot_bytes) for obj in items_of(given, "objs", size)
+            ]
         elif includes(op.inputs, rank, origin):
-            delivery.outgoing.append(pack_object(given))
+            delivery.outgoing.append(pack_object(given, delivery.slot_bytes))
 
         delivery.receivers = delivery.senders = size
         if pattern is GATHER:
@@ -311,12 +389,13 @@ cdef class ObjectCalls:
         request.call = new_call(op, code, -1, NULL, -1, origin, -1)
         request.delivery = request.result = delivery
         request.staging, request.nbytes = delivery.staging, POLL_BYTES
-        if delivery.outgoing:
-            request.x = delivery.slots_to_send()
-        if includes(pattern.results, rank, origin):
-            request.out = delivery.memory.allocate(SLOT_BYTES * delivery.senders)
+        request.use_buffers(
+            delivery.slots_to_send() if delivery.outgoing else None,
+            delivery.memory.allocate(delivery.slot_bytes * delivery.senders)
+            if includes(pattern.results, rank, origin) else None,
+        )
         delivery.driver.route(
-            &request.route, pattern, UINT8, -1, SLOT_BYTES * (1 if pattern is BROADCAST else size)
+            &request.arguments.route, pattern, UINT8, -1, delivery.slot_bytes * (1 if pattern is BROADCAST else size)
         )
         return request
 
@@ -324,25 +403,27 @@ cdef class ObjectCalls:
         """Gives the arrays' dtype. All arrive in the first one's framework, on its device."""
         device = self.executor.device
         cdef View view, first = None
+        cdef Array found
+        cdef Py_ssize_t index
         parts = items_of(given, "parts", self.executor.size) if op is ALL_TO_ALL_V else (given,)
         for index in range(len(parts)):
-            name = f"parts[{index}]" if op is ALL_TO_ALL_V else "x"
-            view = source_of(parts[index], name, device)
+            name = item_name(PARTS, index) if op is ALL_TO_ALL_V else "x"
+            view = view_in(source_of(parts[index], name, device, &found))
             first = view if first is None else first
             if view.code != first.code:
                 raise TypeError(f"{name} is {view.dtype}, but parts[0] {first.dtype}")
-            delivery.outgoing.append(pack_array(view))
-        key = first.kind, first.device
-        if key not in self.placements:
-            self.placements[key] = Placement(first.kind.name, first.device, True)
-        delivery.placement = self.placements[key]
+            delivery.outgoing.append(pack_array(view, delivery.slot_bytes))
+        cdef Placement latest = self.uneven
+        if latest is None or latest.framework is not first.kind.name or latest.device is not first.device:
+            latest = self.uneven = Placement(first.kind.name, first.device, True)
+        delivery.placement = latest
         return first.code
 
     def message(self, bint sending, obj, peer, arrays, timeout):
         """Send an object, or receive one. Each round is a request, and they share one deadline."""
         cdef Executor executor = self.executor
         cdef Delivery delivery
-        cdef Messages first
+        cdef Messages first = None
         cdef MessageQueue queue
         cdef Buffer slot
         executor.check_open()
@@ -351,23 +432,24 @@ cdef class ObjectCalls:
             other = rank_of(peer, name, executor.size)
             if other == executor.rank:
                 raise ValueError(f"{name}={other} is this rank, so the call could never return")
-            delivery = self.delivery(executor.message_driver)
+            queue = queue_of(executor, other, sending)
+            delivery = self.delivery(executor.message_driver, queue, MOST_SLOT_BYTES)
             delivery.placement = self.placement(arrays)
             delivery.first_receiver = delivery.first_sender = other
             delivery.receivers, delivery.senders, delivery.one_result = sending, not sending, True
             if sending:
-                delivery.outgoing.append(pack_object(obj))
-            delivery.stage()
-            slot = delivery.slots_to_send() if sending else delivery.memory.allocate(SLOT_BYTES)
-            first = round_of(delivery, (slot,), None)
-            first.set_timeout(timeout)
-            queue = first.first.queue
+                delivery.outgoing.append(pack_object(obj, delivery.slot_bytes))
+            seconds_of(timeout)
             queue.check_unreserved()
-            queue.reserved = True
         except BaseException as error:
             raise refuse_message(executor, error)
-        attend(first)
+        queue.reserved = True
+        executor.health.users += 1  # so that a fault doesn't end the call between two rounds
         try:
+            delivery.stage()
+            slot = delivery.slots_to_send() if sending else delivery.memory.allocate(delivery.slot_bytes)
+            first = round_of(delivery, (slot,), None)
+            first.set_timeout(timeout)
             run_round(first, delivery)
             if delivery.memory is not HOST_MEMORY and not sending:
                 slot = run_steps(first, delivery, delivery.memory.download(slot))
@@ -377,15 +459,15 @@ cdef class ObjectCalls:
             raise executor.fail(error, first, True)
         finally:
             queue.reserved = False
-            stop_attending(first)
+            leave(executor.health)
         return delivery.open()
 
 
 cdef Messages round_of(Delivery delivery, buffers, Request first):
-    cdef Messages request = new_messages(delivery.executor)
+    cdef Messages request = new_messages(delivery.executor, True)
     cdef Operation op = SEND_OBJECT if delivery.receivers else RECV_OBJECT
     for data in buffers:
-        request.add(bare_call(op, -1, delivery.first_sender), data)
+        request.add(bare_call(op, -1, delivery.first_sender), span_of(data), data)
     request.staging, request.path = delivery.staging, GENERIC_PATH
     if first is not None:
         request.limit, request.since = first.limit, first.since

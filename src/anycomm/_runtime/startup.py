@@ -17,6 +17,7 @@ from anycomm._core.arguments import check_timeout
 from anycomm._core.call_log import Call
 from anycomm._core.checker import Checker
 from anycomm._core.communicator import Communicator
+from anycomm._core.compiled_driver import CompiledDriver, InBandChecker
 from anycomm._core.drivers import Driver, StreamDriver, WorkerDriver
 from anycomm._core.shared_check import SharedChecker
 from anycomm._launch.detect import detect
@@ -173,14 +174,16 @@ def _connect(group: Group, make: Callable[[GroupBootstrap, int], Backend | None]
         with group.procedure.in_library():
             backend = make(bootstrap, channel)
         assert backend is not None, "split gave no backend for a color"
-        group.drivers.append(_driver(backend))
+        group.drivers.append(_driver(backend, group.check_setting))
     messages, collectives = group.drivers
     checker = _checker(group, messages.backend, bootstrap)
     staging = partial(DeviceStaging, group.device, group.framework)
     group.executor.connect(messages, collectives, checker, group.device, staging)
 
 
-def _driver(backend: Backend) -> Driver:
+def _driver(backend: Backend, check: bool | None) -> Driver:
+    if CompiledDriver.can_drive(backend):
+        return CompiledDriver(backend, checks=check is not False)
     if backend.stream_ordered:
         return StreamDriver(backend, routing)
     return (
@@ -193,6 +196,8 @@ def _checker(group: Group, backend: Backend, bootstrap: GroupBootstrap) -> Check
         return Checker()
     # A library that gives up on a late peer must not be called until the peers are there.
     gives_up, check = math.isfinite(backend.max_wait), group.check_setting
+    if CompiledDriver.can_drive(backend) and check is not False:
+        return InBandChecker()
     if bootstrap.one_host and not backend.stream_ordered and (check is not False or gives_up):
         memory = bootstrap.shared_memory(SharedChecker.nbytes(group.size))
         return SharedChecker(memory, group.rank, group.size, backend.blocking or gives_up)
