@@ -12,11 +12,21 @@
 #define COMPILED_CHANNEL_CAPSULE "anycomm.CompiledChannel"
 
 /* In the order of the executor's tables of operations, dtypes and reductions. */
-enum { OP_BARRIER, OP_BROADCAST, OP_ALL_GATHER, OP_GATHER, OP_SCATTER, OP_ALL_TO_ALL, OP_ALL_REDUCE, OP_REDUCE, OP_REDUCE_SCATTER };
+enum {
+    OP_BARRIER,
+    OP_BROADCAST,
+    OP_ALL_GATHER,
+    OP_GATHER,
+    OP_SCATTER,
+    OP_ALL_TO_ALL,
+    OP_ALL_REDUCE,
+    OP_REDUCE,
+    OP_REDUCE_SCATTER
+};
 enum { I8 = 1, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 };
 enum { SUM, PROD, MIN, MAX, AVG };
 
-/* A span that this rank lacks has no bytes. The root of a broadcast has `x`, and the others `out`. */
+/* A span that this rank lacks has no bytes. A broadcast's root has `x`, and the others `out`. */
 typedef struct {
     int op, root, dtype, reduction;
     uint64_t signature;

@@ -20,16 +20,19 @@ typedef struct {
 } Span;
 
 /* A constant `width` lets the compiler turn each memcpy into one move. */
-#define COPY_RUNS(width)                                                                          \
-    if (packing) {                                                                                \
-        _Pragma("GCC unroll 8") for (; count; count--, flat += (width), array += step) memcpy(flat, array, width); \
-    } else {                                                                                      \
-        _Pragma("GCC unroll 8") for (; count; count--, flat += (width), array += step) memcpy(array, flat, width); \
-    }                                                                                             \
+#define COPY_RUNS(width)                                                               \
+    if (packing) {                                                                     \
+        _Pragma("GCC unroll 8") for (; count; count--, flat += (width), array += step) \
+            memcpy(flat, array, width);                                                \
+    } else {                                                                           \
+        _Pragma("GCC unroll 8") for (; count; count--, flat += (width), array += step) \
+            memcpy(array, flat, width);                                                \
+    }                                                                                  \
     break
 
 /* `count` runs of `width` bytes, which are `step` apart in the array. */
-static inline void copy_runs(char *flat, char *array, size_t count, int64_t step, size_t width, int packing) {
+static inline void copy_runs(char *flat, char *array, size_t count, int64_t step, size_t width,
+                             int packing) {
     switch (width) {
     case 1: COPY_RUNS(1);
     case 2: COPY_RUNS(2);
@@ -42,9 +45,10 @@ static inline void copy_runs(char *flat, char *array, size_t count, int64_t step
     }
 }
 
-/* Copies `nbytes` of a strided span, from `offset` on, to `flat` if `packing`, and otherwise back. */
-__attribute__((noinline, unused)) static void copy_strided(
-    char *flat, const Span *span, size_t offset, size_t nbytes, int packing) {
+/* Copies `nbytes` of a strided span, from `offset` on, to `flat` if `packing`, or else back. */
+__attribute__((noinline, unused)) static void copy_strided(char *flat, const Span *span,
+                                                           size_t offset, size_t nbytes,
+                                                           int packing) {
     /* The axes, innermost first, merged wherever one continues another. */
     const Layout *layout = span->layout;
     size_t counts[MOST_DIMS], index[MOST_DIMS], width = (size_t)layout->itemsize;
@@ -56,7 +60,8 @@ __attribute__((noinline, unused)) static void copy_strided(
         int64_t stride = layout->strides[axis];
         if (count == 1) continue;
         if (!axes && stride == (int64_t)width) width *= count;
-        else if (axes && stride == steps[axes - 1] * (int64_t)counts[axes - 1]) counts[axes - 1] *= count;
+        else if (axes && stride == steps[axes - 1] * (int64_t)counts[axes - 1])
+            counts[axes - 1] *= count;
         else counts[axes] = count, steps[axes++] = stride;
     }
     if (!axes) counts[0] = 1, steps[axes++] = 0;
@@ -69,7 +74,8 @@ __attribute__((noinline, unused)) static void copy_strided(
     }
     for (;;) {
         size_t count = counts[0] - index[0], length = width;
-        if (within || nbytes < width) count = 1, length = nbytes < width - within ? nbytes : width - within;
+        if (within || nbytes < width)
+            count = 1, length = nbytes < width - within ? nbytes : width - within;
         else if (count * width > nbytes) count = nbytes / width;
         copy_runs(flat, span->data + at + within, count, steps[0], length, packing);
         flat += count * length, nbytes -= count * length, within = 0;
@@ -83,7 +89,8 @@ __attribute__((noinline, unused)) static void copy_strided(
 }
 
 /* Between two spans, of which at least one is strided. They are apart, or the very same. */
-static inline void copy_spans(const Span *to, size_t to_offset, const Span *from, size_t from_offset, size_t nbytes) {
+static inline void copy_spans(const Span *to, size_t to_offset, const Span *from,
+                              size_t from_offset, size_t nbytes) {
     if (!to->layout) {
         copy_strided(to->data + to_offset, from, from_offset, nbytes, 1);
     } else if (!from->layout) {

@@ -79,8 +79,8 @@ static inline int spin_on(Poll poll, void *subject) {
     return state;
 }
 
-/* Polls, spinning and yielding, until it is done, the clock passes `end` (POLL_MOVED), or it is time
-   to sleep (POLL_IDLE). `idle` is how long the caller has already waited with no progress. */
+/* Polls, spinning and yielding, until it is done, the clock passes `end` (POLL_MOVED), or it is
+   time to sleep (POLL_IDLE). `idle` is how long the caller has already waited with no progress. */
 static inline int poll_eagerly(Poll poll, void *subject, double end, double idle) {
     double moved = clock_now() - idle;
     for (;;) {
@@ -105,7 +105,8 @@ static inline int poll_eagerly(Poll poll, void *subject, double end, double idle
 static inline int poll_while_moving(Poll poll, void *subject) {
     int state = poll(subject);
     if (state != POLL_MOVED) return state;
-    for (double end = clock_now() + 2e-3; state == POLL_MOVED && clock_now() < end;) state = poll(subject);
+    for (double end = clock_now() + 2e-3; state == POLL_MOVED && clock_now() < end;)
+        state = poll(subject);
     return state == POLL_DONE ? POLL_DONE : POLL_MOVED;
 }
 

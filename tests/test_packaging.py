@@ -47,7 +47,10 @@ def test_the_sdist_has_the_native_sources_and_nothing_generated(tree, sdist):
         for folder in ("src", "plugins", "include")
         for file in (tree / folder).rglob("*")
         if file.suffix in suffixes[:3]
-        or (file.suffix == ".c" and not file.with_suffix(".pyx").exists())
+        or (
+            file.suffix == ".c"
+            and not any(file.with_suffix(end).exists() for end in (".pyx", ".py"))
+        )
     }
     assert {name for name in sdist if name.endswith(suffixes)} == sources
     assert not [name for name in sdist if name.startswith(("tests/", "plugins/example/"))]

@@ -30,17 +30,20 @@ void install(void) {
     PyMemAllocatorDomain domains[] = {PYMEM_DOMAIN_MEM, PYMEM_DOMAIN_OBJ};
     for (int at = 0; at < 2; at++) {
         PyMem_GetAllocator(domains[at], &real[at]);
-        PyMemAllocatorEx failing = {&real[at], failing_malloc, failing_calloc, plain_realloc, plain_free};
+        PyMemAllocatorEx failing = {&real[at], failing_malloc, failing_calloc, plain_realloc,
+                                    plain_free};
         PyMem_SetAllocator(domains[at], &failing);
     }
 }
 
 /* Calls `function`, whose `nth` allocation fails. Appends to `fired` if there were that many. The
    last of `values` go with the keywords `names`; passing them so takes no allocation of its own. */
-PyObject *call_failing(PyObject *function, PyObject *values, PyObject *names, long nth, PyObject *fired) {
+PyObject *call_failing(PyObject *function, PyObject *values, PyObject *names, long nth,
+                       PyObject *fired) {
     size_t positional = (size_t)(PyTuple_GET_SIZE(values) - PyTuple_GET_SIZE(names));
     countdown = nth;
-    PyObject *result = PyObject_Vectorcall(function, &PyTuple_GET_ITEM(values, 0), positional, names);
+    PyObject *result =
+        PyObject_Vectorcall(function, &PyTuple_GET_ITEM(values, 0), positional, names);
     int reached = !countdown;
     countdown = 0;
     if (reached) PyList_Append(fired, Py_True);

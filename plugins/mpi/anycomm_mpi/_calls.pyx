@@ -22,7 +22,9 @@ cdef extern from "extremes.h":
 # A blocking call takes its nonblocking twin's arguments, and ignores the last one, the request.
 ctypedef uintptr_t Word
 ctypedef int (*Transfer)(char *, int, Word, int, int, Word, Word *) noexcept nogil
-ctypedef int (*Sendrecv)(char *, int, Word, int, int, char *, int, Word, int, int, Word, Word *) noexcept nogil
+ctypedef int (*Sendrecv)(
+    char *, int, Word, int, int, char *, int, Word, int, int, Word, Word *
+) noexcept nogil
 ctypedef int (*Test)(Word *, int *, Word *) noexcept nogil
 ctypedef int (*OpCreate)(UserFunction, int, Word *) noexcept nogil
 ctypedef int (*Barrier)(Word, Word *) noexcept nogil
@@ -223,7 +225,9 @@ cdef class Collective:
         if self.kind in (ALLGATHER, ALLTOALL):
             return (<Move>call)(source, count, BYTE, target, count, BYTE, comm, request)
         if self.kind in (GATHER, SCATTER):
-            return (<RootedMove>call)(source, count, BYTE, target, count, BYTE, self.root, comm, request)
+            return (<RootedMove>call)(
+                source, count, BYTE, target, count, BYTE, self.root, comm, request
+            )
         if self.kind == REDUCE:
             return (<RootedReduce>call)(
                 source, target, count, self.datatype, self.op, self.root, comm, request
@@ -316,8 +320,8 @@ cdef class Calls:
             with nogil:
                 while start < nbytes and not code:
                     code = (irecv if index < count else isend)(
-                        data + start, <int>min(nbytes - start, <size_t>MESSAGE_BYTES), BYTE, peer, 0,
-                        self.comm, &handle.requests[handle.count],
+                        data + start, <int>min(nbytes - start, <size_t>MESSAGE_BYTES), BYTE,
+                        peer, 0, self.comm, &handle.requests[handle.count],
                     )
                     handle.count, start = handle.count + 1, start + MESSAGE_BYTES
                 if index == total - 1 and not code:
@@ -345,7 +349,8 @@ cdef class Calls:
         if reduction is not None:
             dtype = x.dtype
             if dtype is not self.dtype or reduction is not self.reduction:
-                self.handles, self.dtype, self.reduction = REDUCTIONS[dtype][reduction], dtype, reduction
+                self.handles = REDUCTIONS[dtype][reduction]
+                self.dtype, self.reduction = dtype, reduction
             call.datatype, call.op = self.handles.datatype, self.handles.op
             call.itemsize, call.average = self.handles.itemsize, self.handles.average
         return call
@@ -377,7 +382,9 @@ cdef class Calls:
             return call.start()
         if call.source != own:  # only MPI can copy device memory here, so all work in place
             with nogil:
-                code = sendrecv(call.source, count, BYTE, rank, 0, own, count, BYTE, rank, 0, self.comm, status)
+                code = sendrecv(
+                    call.source, count, BYTE, rank, 0, own, count, BYTE, rank, 0, self.comm, status
+                )
         check(code)
         call.source = IN_PLACE
         return call.start()

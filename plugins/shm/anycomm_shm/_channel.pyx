@@ -31,7 +31,8 @@ cdef extern from "channel.h" nogil:
     int collective_poll(void *) noexcept
 
 cdef list DTYPES = (
-    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64".split()
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
+    "float16 bfloat16 float32 float64".split()
 )
 cdef list REDUCTIONS = "sum prod min max avg".split()
 

@@ -29,7 +29,7 @@ typedef struct {
     };
 } Cell;
 
-/* From one rank to another. A ring and some blocks follow it, for pieces too large for their cell. */
+/* From one rank to another. A ring and blocks follow it, for pieces too large for their cell. */
 typedef struct {
     Cell cells[CELLS];
     /* Written by the receiver. */
@@ -146,13 +146,15 @@ static inline void copy(char *to, const char *from, size_t nbytes) {
 }
 
 /* Part of a span, to shared memory or from it. */
-static inline void copy_shared(char *shared, const Span *span, size_t offset, size_t nbytes, int writing) {
+static inline void copy_shared(char *shared, const Span *span, size_t offset, size_t nbytes,
+                               int writing) {
     if (!nbytes) return;
     if (span->layout) {
         copy_strided(shared, span, offset, nbytes, writing);
         return;
     }
-    char *to = writing ? shared : span->data + offset, *from = writing ? span->data + offset : shared;
+    char *to = writing ? shared : span->data + offset,
+         *from = writing ? span->data + offset : shared;
     if (nbytes < LONG_BYTES) memcpy(to, from, nbytes);
     else copy_lines(to, from, nbytes);
 }
@@ -160,7 +162,7 @@ static inline void copy_shared(char *shared, const Span *span, size_t offset, si
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t whole_lines(size_t nbytes) { return (nbytes + 63) & ~(size_t)63; }
 
-/* Takes cache lines back from their last reader now, so that the next call needn't wait for them. */
+/* Takes cache lines back from their last reader now, so that the next call needn't wait. */
 static inline void will_write(const void *start, size_t nbytes) {
     for (size_t at = 0; at < smaller(nbytes, LONG_BYTES); at += 64)
 #ifdef __x86_64__

@@ -38,7 +38,9 @@ static int peer_at(Channel *channel, int step) {
 }
 
 /* Where in an input the part for `rank` starts, and where in a result the part from `rank` does. */
-static size_t input_at(Collective *now, int rank) { return now->stacked ? (size_t)rank * now->nbytes : 0; }
+static size_t input_at(Collective *now, int rank) {
+    return now->stacked ? (size_t)rank * now->nbytes : 0;
+}
 static size_t result_at(Collective *now, int rank) {
     return now->from == EVERY_RANK && !now->reducing ? (size_t)rank * now->nbytes : 0;
 }
@@ -52,7 +54,8 @@ static char *common_area(Channel *channel, int rank, uint64_t round) {
 /* Where one rank leaves this round's `nbytes` for another. The two swap places likewise. */
 static char *pair_area(Channel *channel, int from, int to, size_t nbytes) {
     int swapped = channel->round >> 1 & 1;
-    return slot_of(channel, swapped ? to : from, channel->round)->large + (size_t)(swapped ? from : to) * nbytes;
+    return slot_of(channel, swapped ? to : from, channel->round)->large +
+           (size_t)(swapped ? from : to) * nbytes;
 }
 
 static size_t whole_share(Channel *channel) {
@@ -76,14 +79,16 @@ static char *transfer_area(Channel *channel, int from, int to) {
                                         : common_area(channel, from, channel->round);
     /* A rank has no row for itself there. */
     if (now->piece * (size_t)(channel->size - 1) <= CELL_BYTES)
-        return slot_of(channel, from, channel->round)->small + (size_t)(to - (to > from)) * now->piece;
+        return slot_of(channel, from, channel->round)->small +
+               (size_t)(to - (to > from)) * now->piece;
     return pair_area(channel, from, to, now->piece);
 }
 
 /* A result too large to stay in the cache is written past it, which saves reading it first. */
 static void deliver(Collective *now, size_t offset, char *from, size_t nbytes) {
     Span *out = &now->call.out;
-    if (now->nbytes >= STREAM_BYTES && nbytes >= LONG_BYTES && !out->layout) copy_long(out->data + offset, from, nbytes, 1);
+    if (now->nbytes >= STREAM_BYTES && nbytes >= LONG_BYTES && !out->layout)
+        copy_long(out->data + offset, from, nbytes, 1);
     else copy_shared(from, out, offset, nbytes, 0);
 }
 
@@ -94,7 +99,9 @@ static size_t next_piece(Channel *channel) {
     size_t each = smaller(ROUND_BYTES, SLOT_BYTES / size) & ~(size_t)63;
     size_t most = now->stacked ? each : each * size;
     /* Where data goes one way, several pieces let its writer and its reader work at once. */
-    if (now->from != now->to) most = smaller(most, now->nbytes / 4 > PIPELINE_BYTES ? whole_lines(now->nbytes / 4) : PIPELINE_BYTES);
+    if (now->from != now->to)
+        most = smaller(
+            most, now->nbytes / 4 > PIPELINE_BYTES ? whole_lines(now->nbytes / 4) : PIPELINE_BYTES);
     return smaller(left, most);
 }
 
@@ -103,7 +110,8 @@ static void fill(Channel *channel, Slot *slot) {
     Span *x = &now->call.x, *out = &now->call.out;
     int rank = channel->rank;
     if (now->phase == ADDRESSES) {
-        int willing = !x->layout && !out->layout && (!now->choice || prefers_single_copy(now->choice));
+        int willing =
+            !x->layout && !out->layout && (!now->choice || prefers_single_copy(now->choice));
         slot->addresses = (Addresses){x->data, out->data, willing};
     }
     if (now->phase != PIECE) return;
@@ -112,17 +120,19 @@ static void fill(Channel *channel, Slot *slot) {
     int readers = now->in_shares || now->stacked ? channel->size - 1 : 1;
     for (int step = 1; step <= readers; step++) {
         int peer = peer_at(channel, step);
-        size_t start = input_at(now, peer), nbytes = now->in_shares ? share(channel, peer, &start) : now->piece;
+        size_t start = input_at(now, peer),
+               nbytes = now->in_shares ? share(channel, peer, &start) : now->piece;
         copy_shared(transfer_area(channel, rank, peer), x, now->offset + start, nbytes, 1);
     }
 }
 
 static char *row_of(const Span *rows, int rank, int size) {
     const Layout *layout = rows->layout;
-    return rows->data + rank * (layout ? layout->shape[0] / size * layout->strides[0] : (int64_t)rows->nbytes / size);
+    return rows->data + rank * (layout ? layout->shape[0] / size * layout->strides[0]
+                                       : (int64_t)rows->nbytes / size);
 }
 
-/* What goes from this rank to itself. It is copied while the others are still filling their slots. */
+/* What goes from this rank to itself. It is copied while the others fill their slots. */
 static void copy_own(Channel *channel) {
     Collective *now = &channel->now;
     Span *x = &now->call.x, *out = &now->call.out;
@@ -131,9 +141,12 @@ static void copy_own(Channel *channel) {
         size_t start, nbytes = share(channel, rank, &start);
         deliver(now, now->offset + start, common_area(channel, rank, channel->round), nbytes);
     }
-    if (now->reducing || !x->nbytes || !out->nbytes || (now->phase != PIECE && now->phase != COPYING)) return;
+    if (now->reducing || !x->nbytes || !out->nbytes ||
+        (now->phase != PIECE && now->phase != COPYING))
+        return;
     size_t from = input_at(now, rank) + now->offset, to = result_at(now, rank) + now->offset;
-    if (now->call.op == OP_ALL_GATHER && x->data == row_of(out, rank, channel->size)) return; /* in place */
+    if (now->call.op == OP_ALL_GATHER && x->data == row_of(out, rank, channel->size))
+        return; /* in place */
     if (x->layout) copy_spans(out, to, x, from, now->piece);
     else deliver(now, to, x->data + from, now->piece);
 }
@@ -146,7 +159,8 @@ static void reduce_slots(Channel *channel, const Span *out, size_t to, size_t fr
     for (size_t at = 0; at < nbytes; at += step) {
         size_t length = smaller(step, nbytes - at);
         for (int peer = 0; peer < channel->size; peer++)
-            if (peer != channel->rank) channel->sources[peer] = transfer_area(channel, peer, channel->rank) + at;
+            if (peer != channel->rank)
+                channel->sources[peer] = transfer_area(channel, peer, channel->rank) + at;
         if (call->x.layout) copy_strided(packed, &call->x, from + at, length, 1);
         channel->sources[channel->rank] = call->x.layout ? packed : call->x.data + from + at;
         char *result = out->layout ? packed : out->data + to + at;
@@ -155,7 +169,7 @@ static void reduce_slots(Channel *channel, const Span *out, size_t to, size_t fr
     }
 }
 
-/* The bytes at the end of a row that its sender copies, so that no rank is left with all the work. */
+/* The bytes at the end of a row that its sender copies, so that no rank has all the work. */
 static size_t pushed_bytes(Channel *channel) {
     Collective *now = &channel->now;
     if (now->call.op == OP_GATHER) return now->nbytes;
@@ -168,13 +182,16 @@ static void reduce_directly(Channel *channel) {
     char *fetched = slot_of(channel, channel->rank, channel->round)->large;
     now->piece = now->nbytes - now->offset;
     if (now->to != channel->rank) return;
-    now->piece = smaller(now->piece, smaller(ROUND_BYTES, SLOT_BYTES / (size_t)channel->size & ~(size_t)63));
+    now->piece =
+        smaller(now->piece, smaller(ROUND_BYTES, SLOT_BYTES / (size_t)channel->size & ~(size_t)63));
     for (int peer = 0; peer < channel->size; peer++, fetched += now->piece) {
         char *input = channel->addresses[peer].x + now->offset;
         channel->sources[peer] = peer == channel->rank ? input : fetched;
-        if (peer != channel->rank && !copy_remote(channel, peer, fetched, input, now->piece, 0)) return;
+        if (peer != channel->rank && !copy_remote(channel, peer, fetched, input, now->piece, 0))
+            return;
     }
-    reduce(now->call.out.data + now->offset, channel->sources, channel->size, now->piece, now->call.dtype, now->call.reduction);
+    reduce(now->call.out.data + now->offset, channel->sources, channel->size, now->piece,
+           now->call.dtype, now->call.reduction);
 }
 
 /* One step of the single copies. */
@@ -191,7 +208,8 @@ static void copy_directly(Channel *channel) {
                         theirs->x + input_at(now, rank) + at, smaller(pulled - at, now->piece), 0);
         if (among(now->from, rank) && among(now->to, peer) && at < pushed)
             copy_remote(channel, peer, now->call.x.data + input_at(now, peer) + pulled + at,
-                        theirs->out + result_at(now, rank) + pulled + at, smaller(pushed - at, now->piece), 1);
+                        theirs->out + result_at(now, rank) + pulled + at,
+                        smaller(pushed - at, now->piece), 1);
     }
     copy_own(channel);
 }
@@ -208,7 +226,8 @@ static int drain(Channel *channel) {
             willing &= channel->addresses[peer].willing;
         }
         /* A strided array leaves no choice, and its time would say nothing of the two ways. */
-        if (willing != channel->addresses[0].willing || now->call.x.layout || now->call.out.layout) now->choice = NULL;
+        if (willing != channel->addresses[0].willing || now->call.x.layout || now->call.out.layout)
+            now->choice = NULL;
         if (now->choice) now->started = clock_now();
         return willing ? COPYING : PIECE;
     }
@@ -219,15 +238,18 @@ static int drain(Channel *channel) {
         return SHARES;
     }
     if (receives && now->phase == PIECE && now->reducing) {
-        reduce_slots(channel, &now->call.out, now->offset, input_at(now, rank) + now->offset, now->piece);
+        reduce_slots(channel, &now->call.out, now->offset, input_at(now, rank) + now->offset,
+                     now->piece);
     } else if (receives) {
         for (int step = 1; step < channel->size; step++) {
             int peer = peer_at(channel, step);
             if (now->phase == SHARES) {
                 nbytes = share(channel, peer, &start);
-                deliver(now, now->offset + start, common_area(channel, peer, channel->round), nbytes);
+                deliver(now, now->offset + start, common_area(channel, peer, channel->round),
+                        nbytes);
             } else if (among(now->from, peer)) {
-                deliver(now, result_at(now, peer) + now->offset, transfer_area(channel, peer, rank), now->piece);
+                deliver(now, result_at(now, peer) + now->offset, transfer_area(channel, peer, rank),
+                        now->piece);
             }
         }
     }
@@ -244,14 +266,16 @@ void collective_start(CompiledChannel *base, const CollectiveCall *call) {
     now->to = op == OP_GATHER || op == OP_REDUCE ? call->root : EVERY_RANK;
     now->stacked = op == OP_SCATTER || op == OP_ALL_TO_ALL || op == OP_REDUCE_SCATTER;
     now->reducing = op >= OP_ALL_REDUCE;
-    now->nbytes = op == OP_ALL_TO_ALL ? call->x.nbytes / (size_t)size
-                  : now->stacked || !call->x.nbytes ? call->out.nbytes : call->x.nbytes;
+    now->nbytes = op == OP_ALL_TO_ALL               ? call->x.nbytes / (size_t)size
+                  : now->stacked || !call->x.nbytes ? call->out.nbytes
+                                                    : call->x.nbytes;
     /* Shares take a root three passes over about all the data, in place of one for each peer. */
     now->in_shares = (op == OP_ALL_REDUCE || (op == OP_REDUCE && size - 1 > 2)) &&
                      now->nbytes * (size_t)(size - 1) > SHARE_BYTES;
     int may_copy_once = channel->single_copy && now->nbytes >= SINGLE_COPY_BYTES &&
                         (!now->reducing || (op == OP_REDUCE && !now->in_shares));
-    now->choice = may_copy_once && channel->rank == 0 ? choice_for(channel->choices[op], now->nbytes) : NULL;
+    now->choice =
+        may_copy_once && channel->rank == 0 ? choice_for(channel->choices[op], now->nbytes) : NULL;
     now->phase = !now->nbytes ? LAST_ROUND : may_copy_once ? ADDRESSES : PIECE;
     now->offset = 0;
     now->published = now->checked = 0;
@@ -279,7 +303,8 @@ int collective_poll(void *subject) {
     }
     for (; now->seen < channel->size; now->seen++) {
         Slot *slot = slot_of(channel, peer_at(channel, now->seen), channel->round);
-        if (atomic_load_explicit(&slot->round, memory_order_acquire) != channel->round) return state;
+        if (atomic_load_explicit(&slot->round, memory_order_acquire) != channel->round)
+            return state;
         now->disagreed |= slot->signature != now->call.signature;
     }
     wake_sleepers(channel->base.collective_word);
@@ -290,7 +315,9 @@ int collective_poll(void *subject) {
     now->phase = drain(channel);
     now->published = 0;
     if (now->phase != FINISHED) return POLL_MOVED;
-    if (now->choice) record_copy(now->choice, channel->addresses[0].willing, clock_now() - now->started, now->nbytes);
+    if (now->choice)
+        record_copy(now->choice, channel->addresses[0].willing, clock_now() - now->started,
+                    now->nbytes);
     will_write(slot_of(channel, channel->rank, channel->round + 1), 1);
     if (now->nbytes > CELL_BYTES && !now->stacked && among(now->from, channel->rank))
         will_write(common_area(channel, channel->rank, channel->round + 1), now->nbytes);

@@ -63,11 +63,12 @@ void copy_lines(char *to, const char *from, size_t nbytes) {
     copy(to + at, from + at, nbytes - at);
 }
 
-static int copy_across(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing) {
+static int copy_across(Channel *channel, int peer, char *local, char *remote, size_t nbytes,
+                       int writing) {
     while (nbytes) {
         struct iovec here = {local, nbytes}, there = {remote, nbytes};
-        ssize_t copied = (writing ? process_vm_writev : process_vm_readv)(
-            channel->pids[peer], &here, 1, &there, 1, 0);
+        ssize_t copied = (writing ? process_vm_writev : process_vm_readv)(channel->pids[peer],
+                                                                          &here, 1, &there, 1, 0);
         if (copied <= 0) {
             channel->base.error = copied ? errno : EFAULT;
             channel->error_peer = peer;
@@ -81,9 +82,11 @@ static int copy_across(Channel *channel, int peer, char *local, char *remote, si
 }
 
 int copy_remote(Channel *channel, int peer, char *local, char *remote, size_t nbytes, int writing) {
-    int awkward = nbytes >= LONG_BYTES && (writing ? is_awkward(remote, local) : is_awkward(local, remote));
+    int awkward =
+        nbytes >= LONG_BYTES && (writing ? is_awkward(remote, local) : is_awkward(local, remote));
     if (awkward && !channel->bounce) channel->bounce = aligned_alloc(4096, BOUNCE_BYTES + 4096);
-    if (!awkward || !channel->bounce) return copy_across(channel, peer, local, remote, nbytes, writing);
+    if (!awkward || !channel->bounce)
+        return copy_across(channel, peer, local, remote, nbytes, writing);
     char *bounce = channel->bounce + (((uintptr_t)remote + 2048) & 4095);
     for (size_t at = 0; at < nbytes; at += BOUNCE_BYTES) {
         size_t piece = smaller(nbytes - at, BOUNCE_BYTES);

@@ -21,7 +21,7 @@ static inline CopyChoice *choice_for(CopyChoice classes[SIZE_CLASSES], size_t nb
     return &classes[index < SIZE_CLASSES ? index : SIZE_CLASSES - 1];
 }
 
-/* Now and then the slower way is tried again, a few times, since its first finds the caches cold. */
+/* Now and then the slower way gets a few more tries, since the first finds the caches cold. */
 static inline int prefers_single_copy(CopyChoice *choice) {
     int quicker = choice->seconds[1] < choice->seconds[0];
     return choice->calls++ % 48 / 3 == 1 ? !quicker : quicker;

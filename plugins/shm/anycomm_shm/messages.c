@@ -12,7 +12,9 @@
 /* A message's stage. In a single copy, `moved` counts the pieces that this end has claimed. */
 enum { NEW, IN_PIECES, TO_OFFER, IN_ONE_COPY };
 
-static uint64_t tag_of(Message *message) { return message->signature ^ message->span.nbytes * 0x9E3779B97F4A7C15u; }
+static uint64_t tag_of(Message *message) {
+    return message->signature ^ message->span.nbytes * 0x9E3779B97F4A7C15u;
+}
 
 /* Where the next piece starts, as a count of bytes: a piece never wraps around the ring. */
 static uint64_t place(Channel *channel, uint64_t bytes, size_t nbytes) {
@@ -27,7 +29,8 @@ static char *in_ring(Channel *channel, Pipe *pipe, uint64_t bytes) {
 static char *in_block(Channel *channel, int peer, int block) {
     int ours = block / BLOCKS == (channel->rank > peer);
     Pipe *pipe = channel->ends[ours * channel->size + peer].pipe;
-    return (char *)(pipe + 1) + channel->ring_bytes + (size_t)(block % BLOCKS) * channel->block_bytes;
+    return (char *)(pipe + 1) + channel->ring_bytes +
+           (size_t)(block % BLOCKS) * channel->block_bytes;
 }
 
 static int has_room(Channel *channel, End *end, uint64_t until) {
@@ -52,7 +55,8 @@ static int copy_piece(Channel *channel, Pipe *pipe, Message *message, char *remo
     size_t start = (message->sending ? pieces - 1 - message->moved : message->moved) * piece;
     message->moved++;
     piece = smaller(piece, total - start);
-    if (!copy_remote(channel, message->peer, message->span.data + start, remote + start, piece, message->sending))
+    if (!copy_remote(channel, message->peer, message->span.data + start, remote + start, piece,
+                     message->sending))
         return 0;
     if (atomic_fetch_add(&pipe->copied, piece) + piece == total)
         wake_sleepers(&channel->areas[message->peer].messages);
@@ -68,7 +72,8 @@ static void choose(Channel *channel, End *end, Message *message) {
     /* In an exchange two different ways would leave one rank most of the work, so the higher rank
        follows the lower. */
     End *back = &channel->ends[message->peer];
-    int follows = message->peer < channel->rank && back->latest_bytes && choice_for(end->choices, back->latest_bytes) == end->choice;
+    int follows = message->peer < channel->rank && back->latest_bytes &&
+                  choice_for(end->choices, back->latest_bytes) == end->choice;
     if (follows ? back->latest_single : prefers_single_copy(end->choice)) message->stage = TO_OFFER;
     back->latest_bytes = 0;
     end->started = clock_now();
@@ -80,7 +85,8 @@ static int send_step(Channel *channel, End *end, Message *message) {
     if (message->stage == IN_ONE_COPY) {
         if (LOAD(pipe->granted) != end->cells) return POLL_IDLE;
         if (pipe->destination) {
-            int moved = pipe->wants_help && !channel->queued[0] && copy_piece(channel, pipe, message, pipe->destination);
+            int moved = pipe->wants_help && !channel->queued[0] &&
+                        copy_piece(channel, pipe, message, pipe->destination);
             return LOAD(pipe->copied) == span->nbytes ? POLL_DONE : moved ? POLL_MOVED : POLL_IDLE;
         }
         message->stage = IN_PIECES, end->choice = NULL;
@@ -101,7 +107,8 @@ static int send_step(Channel *channel, End *end, Message *message) {
         cell->address = span->data;
     } else if (piece > CELL_BYTES) {
         int block = by_ring ? -1 : own->blocks[--own->count];
-        char *to = by_ring ? in_ring(channel, pipe, start) : in_block(channel, message->peer, block);
+        char *to =
+            by_ring ? in_ring(channel, pipe, start) : in_block(channel, message->peer, block);
         copy_shared(to, span, message->moved, piece, 1);
         cell->block = block;
     } else {
@@ -169,7 +176,8 @@ static int receive_step(Channel *channel, End *end, Message *message) {
 }
 
 static int step(Channel *channel, End *end, Message *message) {
-    int state = message->sending ? send_step(channel, end, message) : receive_step(channel, end, message);
+    int state =
+        message->sending ? send_step(channel, end, message) : receive_step(channel, end, message);
     message->finished = state == POLL_DONE;
     size_t nbytes = message->span.nbytes;
     int single = message->stage == IN_ONE_COPY;
@@ -189,7 +197,9 @@ void message_post(CompiledChannel *base, Message *message) {
     if (end->first) {
         end->last->next = message;
     } else {
-        if ((message->sending || message->span.nbytes <= channel->block_bytes) && step(channel, end, message) == POLL_DONE) return;
+        if ((message->sending || message->span.nbytes <= channel->block_bytes) &&
+            step(channel, end, message) == POLL_DONE)
+            return;
         end->first = message;
         channel->busy[channel->busy_count++] = index;
     }

@@ -21,21 +21,21 @@ size_t dtype_size(int dtype) {
 }
 
 /* `out` is one of the inputs or apart from both, so no iteration depends on another. */
-#define EACH(value)                                   \
+#define EACH(value)                                                         \
     _Pragma("GCC ivdep") for (size_t i = 0; i < count; i++) out[i] = value; \
     break
 
 /* Sums and products are taken as Wrapping, where signed overflow would be undefined. */
-#define COMBINE(name, Type, Wrapping)                                                             \
-    VECTORISED static void name(void *to, const void *x, const void *y, size_t count, int how) {  \
-        Type *out = to;                                                                           \
-        const Type *a = x, *b = y;                                                                \
-        switch (how) {                                                                            \
-        case PROD: EACH((Type)((Wrapping)a[i] * (Wrapping)b[i]));                                 \
-        case MIN: EACH(b[i] < a[i] ? b[i] : a[i]);                                                \
-        case MAX: EACH(b[i] > a[i] ? b[i] : a[i]);                                                \
-        default: EACH((Type)((Wrapping)a[i] + (Wrapping)b[i]));                                   \
-        }                                                                                         \
+#define COMBINE(name, Type, Wrapping)                                                            \
+    VECTORISED static void name(void *to, const void *x, const void *y, size_t count, int how) { \
+        Type *out = to;                                                                          \
+        const Type *a = x, *b = y;                                                               \
+        switch (how) {                                                                           \
+        case PROD: EACH((Type)((Wrapping)a[i] * (Wrapping)b[i]));                                \
+        case MIN: EACH(b[i] < a[i] ? b[i] : a[i]);                                               \
+        case MAX: EACH(b[i] > a[i] ? b[i] : a[i]);                                               \
+        default: EACH((Type)((Wrapping)a[i] + (Wrapping)b[i]));                                  \
+        }                                                                                        \
     }
 
 COMBINE(combine_i8, int8_t, uint32_t)
@@ -88,14 +88,16 @@ static inline uint16_t to_half(float value) {
 }
 
 #ifdef HAS_F16C
-__attribute__((target("avx,f16c"))) static size_t widen_f16c(float *out, const uint16_t *in, size_t count) {
+__attribute__((target("avx,f16c"))) static size_t widen_f16c(float *out, const uint16_t *in,
+                                                             size_t count) {
     size_t i = 0;
     for (; i + 8 <= count; i += 8)
         _mm256_storeu_ps(out + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(in + i))));
     return i;
 }
 
-__attribute__((target("avx,f16c"))) static size_t narrow_f16c(uint16_t *out, const float *in, size_t count) {
+__attribute__((target("avx,f16c"))) static size_t narrow_f16c(uint16_t *out, const float *in,
+                                                              size_t count) {
     size_t i = 0;
     for (; i + 8 <= count; i += 8)
         _mm_storeu_si128((__m128i *)(out + i), _mm256_cvtps_ph(_mm256_loadu_ps(in + i), 0));
@@ -120,7 +122,8 @@ VECTORISED static void narrow(uint16_t *out, const float *in, size_t count, int 
     if (dtype == BF16) {
         for (; i < count; i++) {
             uint32_t bits = (Single){in[i]}.bits, nearest = ROUNDED(bits);
-            out[i] = (uint16_t)(((bits & 0x7fffffff) > 0x7f800000 ? bits | 0x400000 : nearest) >> 16);
+            out[i] =
+                (uint16_t)(((bits & 0x7fffffff) > 0x7f800000 ? bits | 0x400000 : nearest) >> 16);
         }
         return;
     }
@@ -135,47 +138,49 @@ VECTORISED static void narrow(uint16_t *out, const float *in, size_t count, int 
 
    Two bfloat16 share a 32-bit lane, so a shift and a mask widen them. A NaN that comes of adding
    them has no low bits, so rounding leaves it one. */
-#define SUM_HALVES(isa, bits, load_half, store_half)                                               \
-    typedef float Floats##bits __attribute__((vector_size(bits / 8)));                             \
-    typedef uint32_t Words##bits __attribute__((vector_size(bits / 8), aligned(2), may_alias));    \
-    __attribute__((target(isa))) static size_t sum_bf16_##bits(                                    \
-        char *out, const char **sources, int count, size_t nbytes, int average) {                  \
-        const char *first = sources[0], *second = sources[1];                                      \
-        size_t at = 0;                                                                             \
-        for (; at + bits / 8 <= nbytes; at += bits / 8) {                                          \
-            Words##bits a = *(const Words##bits *)(first + at), b = *(const Words##bits *)(second + at); \
-            Floats##bits low = (Floats##bits)(a << 16) + (Floats##bits)(b << 16);                  \
-            Floats##bits high = (Floats##bits)(a & 0xffff0000) + (Floats##bits)(b & 0xffff0000);   \
-            for (int source = 2; source < count; source++) {                                       \
-                a = *(const Words##bits *)(sources[source] + at);                                  \
-                low += (Floats##bits)(a << 16), high += (Floats##bits)(a & 0xffff0000);            \
-            }                                                                                      \
-            if (average) low /= (float)count, high /= (float)count;                                \
-            a = (Words##bits)low, b = (Words##bits)high;                                           \
-            *(Words##bits *)(out + at) = ROUNDED(a) >> 16 | (ROUNDED(b) & 0xffff0000);             \
-        }                                                                                          \
-        return at;                                                                                 \
-    }                                                                                              \
-    __attribute__((target(isa))) static size_t sum_f16_##bits(                                     \
-        char *out, const char **sources, int count, size_t nbytes, int average) {                  \
-        const char *first = sources[0], *second = sources[1];                                      \
-        size_t at = 0;                                                                             \
-        for (; at + bits / 16 <= nbytes; at += bits / 16) {                                        \
-            Floats##bits total = _mm##bits##_cvtph_ps(load_half((const void *)(first + at))) +     \
-                                 _mm##bits##_cvtph_ps(load_half((const void *)(second + at)));     \
-            for (int source = 2; source < count; source++)                                         \
-                total += _mm##bits##_cvtph_ps(load_half((const void *)(sources[source] + at)));    \
-            if (average) total /= (float)count;                                                    \
-            store_half((void *)(out + at), _mm##bits##_cvtps_ph(total, 0));                        \
-        }                                                                                          \
-        return at;                                                                                 \
+#define SUM_HALVES(isa, bits, load_half, store_half)                                             \
+    typedef float Floats##bits __attribute__((vector_size(bits / 8)));                           \
+    typedef uint32_t Words##bits __attribute__((vector_size(bits / 8), aligned(2), may_alias));  \
+    __attribute__((target(isa))) static size_t sum_bf16_##bits(                                  \
+        char *out, const char **sources, int count, size_t nbytes, int average) {                \
+        const char *first = sources[0], *second = sources[1];                                    \
+        size_t at = 0;                                                                           \
+        for (; at + bits / 8 <= nbytes; at += bits / 8) {                                        \
+            Words##bits a = *(const Words##bits *)(first + at),                                  \
+                        b = *(const Words##bits *)(second + at);                                 \
+            Floats##bits low = (Floats##bits)(a << 16) + (Floats##bits)(b << 16);                \
+            Floats##bits high = (Floats##bits)(a & 0xffff0000) + (Floats##bits)(b & 0xffff0000); \
+            for (int source = 2; source < count; source++) {                                     \
+                a = *(const Words##bits *)(sources[source] + at);                                \
+                low += (Floats##bits)(a << 16), high += (Floats##bits)(a & 0xffff0000);          \
+            }                                                                                    \
+            if (average) low /= (float)count, high /= (float)count;                              \
+            a = (Words##bits)low, b = (Words##bits)high;                                         \
+            *(Words##bits *)(out + at) = ROUNDED(a) >> 16 | (ROUNDED(b) & 0xffff0000);           \
+        }                                                                                        \
+        return at;                                                                               \
+    }                                                                                            \
+    __attribute__((target(isa))) static size_t sum_f16_##bits(                                   \
+        char *out, const char **sources, int count, size_t nbytes, int average) {                \
+        const char *first = sources[0], *second = sources[1];                                    \
+        size_t at = 0;                                                                           \
+        for (; at + bits / 16 <= nbytes; at += bits / 16) {                                      \
+            Floats##bits total = _mm##bits##_cvtph_ps(load_half((const void *)(first + at))) +   \
+                                 _mm##bits##_cvtph_ps(load_half((const void *)(second + at)));   \
+            for (int source = 2; source < count; source++)                                       \
+                total += _mm##bits##_cvtph_ps(load_half((const void *)(sources[source] + at)));  \
+            if (average) total /= (float)count;                                                  \
+            store_half((void *)(out + at), _mm##bits##_cvtps_ph(total, 0));                      \
+        }                                                                                        \
+        return at;                                                                               \
     }
 
 SUM_HALVES("avx2,f16c", 256, _mm_loadu_si128, _mm_storeu_si128)
 SUM_HALVES("avx512f", 512, _mm256_loadu_si256, _mm256_storeu_si256)
 #endif
 
-static size_t sum_halves(char *out, const char **sources, int count, size_t nbytes, int dtype, int average) {
+static size_t sum_halves(char *out, const char **sources, int count, size_t nbytes, int dtype,
+                         int average) {
 #ifdef HAS_F16C
     if (__builtin_cpu_supports("avx512f"))
         return (dtype == F16 ? sum_f16_512 : sum_bf16_512)(out, sources, count, nbytes, average);
@@ -186,9 +191,11 @@ static size_t sum_halves(char *out, const char **sources, int count, size_t nbyt
 }
 
 /* 16-bit floats are accumulated in 32 bits and rounded once. */
-static void reduce_halves(char *out, const char **sources, int count, size_t nbytes, int dtype, int how) {
+static void reduce_halves(char *out, const char **sources, int count, size_t nbytes, int dtype,
+                          int how) {
     _Alignas(64) float total[BLOCK_BYTES / 4], next[BLOCK_BYTES / 4];
-    size_t at = how == SUM || how == AVG ? sum_halves(out, sources, count, nbytes, dtype, how == AVG) : 0;
+    size_t at =
+        how == SUM || how == AVG ? sum_halves(out, sources, count, nbytes, dtype, how == AVG) : 0;
     for (; at < nbytes; at += BLOCK_BYTES / 2) {
         size_t length = smaller(nbytes - at, BLOCK_BYTES / 2) / 2;
         widen(total, (const uint16_t *)(sources[0] + at), length, dtype);

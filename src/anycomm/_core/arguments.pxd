@@ -10,6 +10,7 @@ cdef object source_of(object array, object name, object device, Array *found)
 cdef object target_of(object array, object name, object device, Array *found)
 cdef int check_rows(Array *x, int size) except -1
 cdef object result_of(
-    Operation op, Array *x, object holder, object out, int rank, int size, object device, Array *found
+    Operation op, Array *x, object holder, object out, int rank, int size, object device,
+    Array *found,
 )
 cdef int check_apart(Array *arrays, int count, int sends) except -1

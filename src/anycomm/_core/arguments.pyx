@@ -87,7 +87,7 @@ cdef str item_name(list names, Py_ssize_t index):
 
 
 cdef object source_of(object array, object name, object device, Array *found):
-    """Describe an array that the call reads, and give its holder. `device` is the communicator's."""
+    """Describe an array that the call reads; give its holder. `device` is the communicator's."""
     if describe_plain(array, found):
         return array
     cdef View view = checked_view(array, name, device)
@@ -144,7 +144,8 @@ cdef inline bint has_shape(Array *array, int ndim, int64_t *dims) noexcept:
 
 
 cdef object result_of(
-    Operation op, Array *x, object holder, object out, int rank, int size, object device, Array *found
+    Operation op, Array *x, object holder, object out, int rank, int size, object device,
+    Array *found,
 ):
     """As `target_of`, for `out`, held to the operation's rules, or for a new array like `x`."""
     cdef int64_t[MOST_DIMS + 1] dims
@@ -232,9 +233,13 @@ cdef inline bint overlap(Array *a, Array *b) except -1:
     cdef int64_t a_low, a_high, b_low, b_high
     a_low, a_high = bounds(a)
     b_low, b_high = bounds(b)
-    if a_high <= b_low or b_high <= a_low or not a.span.nbytes or not b.span.nbytes or a.device != b.device:
+    if a_high <= b_low or b_high <= a_low or a.device != b.device:
         return False
-    return (a.span.layout == NULL and b.span.layout == NULL) or np.shares_memory(layout_of(a), layout_of(b))
+    if not a.span.nbytes or not b.span.nbytes:
+        return False
+    if a.span.layout == NULL and b.span.layout == NULL:
+        return True
+    return np.shares_memory(layout_of(a), layout_of(b))
 
 
 cdef bint is_row(Array *part, Array *whole, int index, int count) except -1:

@@ -28,7 +28,9 @@ cdef enum:
     HISTORY = 1024
 
 # A call's site is the innermost frame outside these modules.
-cdef tuple WRAPPERS = ("anycomm._", "anycomm.pipeline", "anycomm_", "torch.distributed.", "contextlib")
+cdef tuple WRAPPERS = (
+    "anycomm._", "anycomm.pipeline", "anycomm_", "torch.distributed.", "contextlib"
+)
 
 # Calling threads write these and the monitor thread reads them, all under the GIL.
 cdef list history = [None] * HISTORY
@@ -169,9 +171,11 @@ cdef class CallLog:
         cdef uint64_t *count = &self.collectives
         call.lane = COLLECTIVES
         if call.peer >= 0 and call.op.sending:
-            count, call.lane = &self.messages[2 * call.peer], <int64_t>self.rank * self.size + call.peer
+            count = &self.messages[2 * call.peer]
+            call.lane = <int64_t>self.rank * self.size + call.peer
         elif call.peer >= 0:
-            count, call.lane = &self.messages[2 * call.peer + 1], <int64_t>call.peer * self.size + self.rank
+            count = &self.messages[2 * call.peer + 1]
+            call.lane = <int64_t>call.peer * self.size + self.rank
         call.group, call.number = self.id, count[0]
         count[0] += 1
         remember(call)

@@ -38,7 +38,7 @@ cdef class Checker:
         return 0
 
     cdef bint spin(self, Call call) noexcept:
-        """Poll for a few microseconds at most; true if a pending call's verdict may have changed."""
+        """Poll for a few microseconds at most; true if the call's verdict may have changed."""
         return False
 
     cdef bint sleep(self, Call call, double seconds, double idle) except -1:

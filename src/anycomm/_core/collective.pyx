@@ -41,9 +41,10 @@ cdef class Collective(Request):
     cdef int run(self) except -1:
         if self.phase == RUNNING:
             return POLL_DONE
+        cdef bint alone = self.owner != NULL and not self.since
         cdef int verdict = self.executor.checker.collective(self.call, self.must_meet)
         # The others are usually a moment away, which is not worth a turn of the wait loop.
-        while verdict == PENDING and self.owner != NULL and not self.since and self.executor.checker.spin(self.call):
+        while verdict == PENDING and alone and self.executor.checker.spin(self.call):
             verdict = self.executor.checker.collective(self.call, self.must_meet)
         if verdict == PENDING:
             return POLL_IDLE
@@ -74,7 +75,7 @@ cdef inline Collective new_collective(Executor executor, Operation op, bint bloc
 
 
 cdef Collective prepare(Executor executor, Operation op, x, out, reduction, root, bint blocking):
-    """Check the arguments against the table, and choose the route. It raises, or gives a request."""
+    """Check the arguments against the table, choose the route, and give a request."""
     if op.shape == NO_ARRAY:
         return prepare_barrier(executor, op, blocking)
     cdef int rank = executor.rank, size = executor.size
@@ -91,7 +92,9 @@ cdef Collective prepare(Executor executor, Operation op, x, out, reduction, root
         if op.shape in (SAME_ROWS, ONE_ROW):
             check_rows(&source, size)
         if writes:
-            target_holder = result_of(op, &source, source_holder, out, rank, size, executor.device, &target)
+            target_holder = result_of(
+                op, &source, source_holder, out, rank, size, executor.device, &target
+            )
     else:
         target_holder = target_of(out, "out", executor.device, &target)
 
@@ -132,7 +135,8 @@ cdef int stage(Collective request) except -1:
     )
     request.staging = staging
     out = None if target is None else staging.target(target, in_place)
-    request.use_buffers(out if in_place else None if source is None else staging.source(source), out)
+    x = out if in_place else None if source is None else staging.source(source)
+    request.use_buffers(x, out)
     return 0
 
 

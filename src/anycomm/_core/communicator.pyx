@@ -5,7 +5,7 @@ cimport cython
 
 from anycomm._core.arguments cimport seconds_of
 from anycomm._core.collective cimport check_turn, meeting, prepare, refuse
-from anycomm._core.message cimport prepare_exchange, prepare_message, refuse_message
+from anycomm._core.message_arguments cimport prepare_exchange, prepare_message, refuse_message
 from anycomm._core.operations cimport (
     ALL_GATHER, ALL_GATHER_OBJECT, ALL_GATHER_V, ALL_REDUCE, ALL_TO_ALL, ALL_TO_ALL_V, BARRIER,
     BROADCAST, BROADCAST_OBJECT, GATHER, GATHER_OBJECT, RECV, REDUCE, REDUCE_SCATTER, SCATTER,
@@ -20,7 +20,7 @@ cdef class Calls:
     """The steps that all calls of one kind share.
 
     Between entering a method and submitting its request, any exception goes to `refuse` or
-    `refuse_message`. After that it goes to `Executor.fail`. So none can leave the ranks out of step.
+    `refuse_message`. After that it goes to `Executor.fail`. So the ranks stay in step.
     """
 
     cdef Executor executor

@@ -1,4 +1,4 @@
-"""The driver of a backend that has a compiled channel (`include/compiled_channel.h`), as `shm` has."""
+"""The driver of a backend that has a compiled channel (`include/compiled_channel.h`)."""
 
 cimport cython
 from compiled_channel cimport (
@@ -36,7 +36,9 @@ cdef class CompiledDriver(Driver):
 
     def __init__(self, backend, bint checks):
         super().__init__(backend, None)
-        self.channel = <CompiledChannel *>PyCapsule_GetPointer(backend._compiled, COMPILED_CHANNEL_CAPSULE)
+        self.channel = <CompiledChannel *>PyCapsule_GetPointer(
+            backend._compiled, COMPILED_CHANNEL_CAPSULE
+        )
         self.checks, self.takes_strided, self.takes_batches = checks, True, False
         self.running = self.new_handle(self.channel.poll_collective, self.channel.collective_word)
         self.running.subject = self.channel
@@ -55,7 +57,8 @@ cdef class CompiledDriver(Driver):
         return call.signature if self.checks and call is not None else 0
 
     cdef object collective(
-        self, Operation op, Arguments *given, object x_holder, object out_holder, Memory memory, Call call
+        self, Operation op, Arguments *given, object x_holder, object out_holder, Memory memory,
+        Call call,
     ):
         cdef CollectiveCall started = CollectiveCall(
             op.index, given.root, given.route.code, given.route.reduction, self.signature_of(call),

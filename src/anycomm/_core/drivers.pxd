@@ -44,9 +44,12 @@ cdef class Driver:
     cdef list methods
     cdef KnownRoute[NATIVE_COUNT] routes
 
-    cdef int route(self, Route *route, Operation op, int code, int reduction, int64_t nbytes) except -1
+    cdef int route(
+        self, Route *route, Operation op, int code, int reduction, int64_t nbytes
+    ) except -1
     cdef object collective(
-        self, Operation op, Arguments *given, object x_holder, object out_holder, Memory memory, Call call
+        self, Operation op, Arguments *given, object x_holder, object out_holder, Memory memory,
+        Call call,
     )
     cdef object call(self, object method, tuple arguments, bint block)
     cdef object post(self, object sends, object recvs, object stream, bint block)
@@ -68,7 +71,10 @@ cdef class Context:
 
 cdef inline bint takes(Driver driver, Array *array) noexcept:
     """Whether the backend can use the array where it lies."""
-    return array.ordinary and driver.addresses_host and (array.span.layout == NULL or driver.takes_strided)
+    return (
+        array.ordinary and driver.addresses_host
+        and (array.span.layout == NULL or driver.takes_strided)
+    )
 
 
 cdef Context new_context(Driver driver, Memory memory, bint block)

@@ -52,7 +52,9 @@ cdef class Driver:
         if backend is not None:
             backend.close() if orderly else backend.abort()
 
-    cdef int route(self, Route *route, Operation op, int code, int reduction, int64_t nbytes) except -1:
+    cdef int route(
+        self, Route *route, Operation op, int code, int reduction, int64_t nbytes
+    ) except -1:
         """It depends only on values that are equal on all ranks, so all choose alike."""
         cdef KnownRoute *latest = &self.routes[op.index]
         if (
@@ -87,7 +89,8 @@ cdef class Driver:
         return 0
 
     cdef object collective(
-        self, Operation op, Arguments *given, object x_holder, object out_holder, Memory memory, Call call
+        self, Operation op, Arguments *given, object x_holder, object out_holder, Memory memory,
+        Call call,
     ):
         """Start a collective. The holders keep the spans alive, and a missing span's is None.
 
@@ -130,7 +133,7 @@ cdef class Driver:
         return self.backend_post(sends, recvs, stream)
 
     cdef object expect(self, Span *span, object holder, int peer):
-        """Start a receive before its sender has come, if that helps. The result is for `message`."""
+        """Start a receive before its sender has come, if that helps. `message` gets the result."""
         return None
 
     cdef object message(
@@ -256,7 +259,7 @@ cdef class Context:
             return self.driver.post(sends, recvs, self.memory.stream, self.block)
 
     def pairwise(self, dict sends, dict recvs):
-        """Steps that move each other rank's buffers, in an order in which none is everyone's first."""
+        """Steps that move each peer's buffers, in an order in which none is everyone's first."""
         cdef int rank = self.rank, size = self.size, first, shift
         for first in range(1, size, WINDOW):
             outgoing, incoming = [], []

@@ -3,7 +3,6 @@ cimport cython
 from span cimport Span
 
 from anycomm._core.call_log cimport Call
-from anycomm._core.operations cimport Operation
 from anycomm._core.request cimport Executor, Queue, Request
 
 cdef class Messages
@@ -57,6 +56,3 @@ cdef class Messages(Request):
 
 cdef Messages new_messages(Executor executor, bint blocking)
 cdef MessageQueue queue_of(Executor executor, int peer, bint sending)
-cdef Messages prepare_message(Executor executor, Operation op, array, peer, bint blocking)
-cdef Messages prepare_exchange(Executor executor, sends, recvs, bint blocking)
-cdef object refuse_message(Executor executor, object error)

@@ -47,7 +47,7 @@ cdef inline bint includes(Ranks ranks, int rank, int root) noexcept:
 
 
 cdef inline size_t largest_buffer(Operation op, size_t x, size_t out, int size) noexcept:
-    """The bytes in the call's largest buffer on any rank, given this rank's; 0 where it has none."""
+    """The bytes in the call's largest buffer on any rank, given this rank's (0 if none)."""
     if op.shape == STACKED:
         return x * size
     return out * size if op.shape == ONE_ROW else max(x, out)

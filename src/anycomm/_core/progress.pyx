@@ -3,7 +3,7 @@
 from posix.unistd cimport usleep
 from wait cimport POLL_DONE, POLL_IDLE, WaitWord, clock_now, wait_on, wake_sleepers, yield_core
 
-import threading
+from _thread import start_new_thread
 
 cdef enum:
     NAP_MICROSECONDS = 1000
@@ -35,11 +35,11 @@ cdef int watch(Advanceable executor) except -1:
     executor.watched, watched = True, len(executors)
     wake_sleepers(&wait_word)
     if not started:
-        started = True
         try:
-            threading.Thread(target=run, name="anycomm", daemon=True).start()
+            start_new_thread(run, ())  # `threading` runs Python, which Ctrl-C could cut short
+            started = True
         except RuntimeError:  # the interpreter is exiting, and `close` will advance the work
-            started = False
+            pass
     return 0
 
 

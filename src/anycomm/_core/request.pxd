@@ -136,7 +136,9 @@ cdef inline bint reclaim(Request spare) noexcept:
 cdef inline int take_number(Executor executor, Call call) except -1:
     """The one place where a call is counted."""
     executor.log.number(call)
-    return executor.checker.record(call) if executor.checker.records and call.peer != executor.rank else 0
+    if executor.checker.records and call.peer != executor.rank:
+        executor.checker.record(call)
+    return 0
 
 
 cdef inline void attend(Request request) noexcept:

@@ -292,7 +292,7 @@ cdef class Executor(Advanceable):
         self, Driver messages not None, Driver collectives not None, Checker checker not None,
         device, device_staging,
     ):
-        """`device_staging(driver, views, native)` gives the Staging of a call that needs a device."""
+        """`device_staging(driver, views, native)` gives the Staging of a call on a device."""
         self.message_driver, self.collective_driver, self.checker = messages, collectives, checker
         self.device, self.device_staging = CPU if device == CPU else device, device_staging
 
@@ -402,7 +402,7 @@ cdef class Executor(Advanceable):
             return False
         finally:
             if self.health.halted:
-                self.health.raised = raised  # the fault is for the communicator's next call to raise
+                self.health.raised = raised  # the communicator's next call will raise the fault
 
     # Waiting
 
@@ -461,9 +461,9 @@ cdef class Executor(Advanceable):
                 )
 
     cdef int back_off(self, Request request, bint alone, double now, double idle) except -1:
-        """Pause between two polls, for longer as nothing moves. `alone`: nothing else needs them."""
+        """Pause between two polls, for longer as nothing moves. `alone`: no other work is due."""
         cdef double nap = min(idle / 16 + 1e-5, 2e-3)
-        # MPI moves data only while it is polled, so poll longer for a larger message before sleeping.
+        # MPI moves data only while it is polled, so a larger message is polled for longer.
         cdef bint eager = idle < YIELD_SECONDS + 1e-9 * request.nbytes
         cdef bint polled = self.message_driver is None or self.message_driver.polled
         if is_free(self.health):  # else the lock's holder needs the GIL
@@ -481,7 +481,7 @@ cdef class Executor(Advanceable):
         return 0
 
     cdef int sleep_on(self, Request request, object handle, double seconds, double idle) except -1:
-        """Sleep until a handle may have moved. Gives a Slept; one that FINISHED is not polled again."""
+        """Sleep until a handle may have moved. Gives a Slept; after FINISHED, don't poll it."""
         cdef int slept = CANNOT_SLEEP
         cdef Steps steps = innermost(handle)
         cdef CompiledHandle compiled = None

@@ -57,7 +57,8 @@ static inline void check_attach(SharedCheck *check, char *memory) {
 
 /* Collectives */
 
-static inline void check_announce(SharedCheck *check, uint64_t number, uint64_t signature, int blocking) {
+static inline void check_announce(SharedCheck *check, uint64_t number, uint64_t signature,
+                                  int blocking) {
     __auto_type entry = &check->entries[check->rank].collectives[number & 1];
     entry->signature = signature;
     entry->blocking = (uint64_t)blocking;
@@ -70,7 +71,8 @@ static inline void check_announce(SharedCheck *check, uint64_t number, uint64_t 
 /* The first rank that has not been seen to announce this collective. */
 static inline Awaited next_announcement(SharedCheck *check, uint64_t number) {
     int rank = check->seen < check->size ? check->seen : check->rank;
-    return (Awaited){&check->entries[rank].collectives[number & 1].number, UINT64_MAX, number + 1, UINT64_MAX};
+    return (Awaited){&check->entries[rank].collectives[number & 1].number, UINT64_MAX, number + 1,
+                     UINT64_MAX};
 }
 
 static inline int all_announced(SharedCheck *check, uint64_t number, uint64_t signature) {
@@ -82,7 +84,7 @@ static inline int all_announced(SharedCheck *check, uint64_t number, uint64_t si
         check->agreed &= entry->signature == signature;
         check->blocking &= (int)entry->blocking;
     }
-    /* Waking here, not on announcing, wakes the sleepers once and keeps the fence off the way in. */
+    /* Waking here, not on announcing, wakes sleepers once and keeps the fence off the way in. */
     wake_sleepers(check->collectives);
     return 1;
 }
@@ -97,7 +99,9 @@ static inline uint64_t with_lap(uint64_t signature, uint64_t number) {
     return signature << 8 | ((number / RING_SIGNATURES + 1) & 0xff);
 }
 
-static inline WaitWord *message_word(SharedCheck *check, int rank) { return &check->entries[rank].messages; }
+static inline WaitWord *message_word(SharedCheck *check, int rank) {
+    return &check->entries[rank].messages;
+}
 
 /* The peer has accepted `count` of this rank's messages. */
 static inline Awaited acceptance(SharedCheck *check, int peer, uint64_t count) {
@@ -108,7 +112,8 @@ static inline Awaited acceptance(SharedCheck *check, int peer, uint64_t count) {
 static inline int has_accepted(SharedCheck *check, int peer, uint64_t count) {
     Sent *sent = &check->sent[peer];
     if (sent->known_accepted < count)
-        sent->known_accepted = atomic_load_explicit(acceptance(check, peer, count).word, memory_order_acquire);
+        sent->known_accepted =
+            atomic_load_explicit(acceptance(check, peer, count).word, memory_order_acquire);
     return sent->known_accepted >= count;
 }
 
@@ -126,12 +131,14 @@ static inline void check_offer(SharedCheck *check, int peer, uint64_t number, ui
 /* The peer has offered this message. */
 static inline Awaited offer_from(SharedCheck *check, int peer, uint64_t number) {
     uint64_t lap = with_lap(0, number);
-    return (Awaited){&ring_of(check, peer, check->rank)->signatures[number % RING_SIGNATURES], 0xff, lap, lap};
+    return (Awaited){&ring_of(check, peer, check->rank)->signatures[number % RING_SIGNATURES], 0xff,
+                     lap, lap};
 }
 
 /* Accepts a message that has been offered, if it has this signature. */
 static inline int check_accept(SharedCheck *check, int peer, uint64_t number, uint64_t signature) {
     if (atomic_load(offer_from(check, peer, number).word) != with_lap(signature, number)) return 0;
-    atomic_store_explicit(&ring_of(check, peer, check->rank)->accepted, number + 1, memory_order_release);
+    atomic_store_explicit(&ring_of(check, peer, check->rank)->accepted, number + 1,
+                          memory_order_release);
     return 1;
 }

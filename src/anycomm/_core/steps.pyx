@@ -79,7 +79,10 @@ cdef class CompiledHandle:
                 moved |= state
                 if state == POLL_IDLE and not spin:
                     return moved
-                state = spin_on(self.function, self.subject) if spin else self.function(self.subject)
+                if spin:
+                    state = spin_on(self.function, self.subject)
+                else:
+                    state = self.function(self.subject)
                 spin &= state != POLL_IDLE
         else:
             with nogil:

@@ -133,7 +133,8 @@ cdef class View:
         found.span = Span(self.data, self.nbytes, NULL)
         if not self.contiguous:
             found.span.layout = &self.layout
-        found.ndim, found.code, found.dims, found.strides = self.ndim, self.code, self.dims, self.strides
+        found.ndim, found.code = self.ndim, self.code
+        found.dims, found.strides = self.dims, self.strides
         found.device, found.readonly = <void *>self.device, self.readonly
         found.ordinary = self.device is CPU and not self.stands_in
 
@@ -299,7 +300,7 @@ cdef inline object empty_ndarray(int ndim, int64_t *dims, int code):
 
 
 cdef object empty_like(object holder, int ndim, int64_t *dims, Array *found):
-    """The holder of a new array of another's framework, dtype and device, which `found` describes."""
+    """The holder of a new array of another's framework, dtype and device. It fills `found`."""
     cdef View view
     if type(holder) is not View:
         holder = empty_ndarray(ndim, dims, NUMPY_CODE[cnp.PyArray_TYPE(<cnp.ndarray>holder)])

@@ -212,7 +212,9 @@ cdef class Placement:
             or memcmp(PyBytes_AS_STRING(latest[0]), name, entry.name_bytes)
         ):
             sender = name[: entry.name_bytes]
-            latest = self.latest = (sender, entry.on_device != 0, *self.home(sender, entry.on_device))
+            latest = self.latest = (
+                sender, entry.on_device != 0, *self.home(sender, entry.on_device)
+            )
         return empty(latest[2], entry.ndim, dims, entry.code, latest[3])
 
     def home(self, bytes sender, bint was_on_device):

@@ -1,20 +1,16 @@
-"""Moves packed objects, in up to three rounds: the slots, the rest of the bodies, the large arrays.
-
-So a small object takes one message, or one collective. Programs repeat themselves, so a slot has
-the length that the previous call of its kind needed, wherever all its ranks learn that.
-"""
+"""The object and uneven calls: their arguments, and the requests that carry their rounds."""
 
 cimport cython
-from libc.string cimport memcpy, memset
 from wait cimport POLL_DONE, POLL_MOVED
 
 from anycomm._core.arguments cimport item_name, items_of, rank_of, seconds_of, source_of
-from anycomm._core.buffer cimport UINT8, Buffer, allocate, copy, part, span_of
-from anycomm._core.call_log cimport Call, bare_call, new_call
+from anycomm._core.buffer cimport UINT8, Buffer, part, span_of
+from anycomm._core.call_log cimport bare_call, new_call
 from anycomm._core.collective cimport Collective
-from anycomm._core.drivers cimport Context, Driver, new_context, takes
+from anycomm._core.drivers cimport Context, Driver, new_context
 from anycomm._core.health cimport leave
-from anycomm._core.message cimport MessageQueue, Messages, new_messages, queue_of, refuse_message
+from anycomm._core.message cimport MessageQueue, Messages, new_messages, queue_of
+from anycomm._core.message_arguments cimport refuse_message
 from anycomm._core.operations cimport (
     ALL_GATHER, ALL_GATHER_OBJECT, ALL_GATHER_V, ALL_TO_ALL, ALL_TO_ALL_V, BROADCAST,
     BROADCAST_OBJECT, GATHER, GATHER_OBJECT, RECV_OBJECT, SCATTER, SCATTER_OBJECT, SEND_OBJECT,
@@ -23,18 +19,15 @@ from anycomm._core.operations cimport (
 from anycomm._core.request cimport (
     DONE, ENQUEUED, GENERIC_PATH, Executor, Request,
 )
-from anycomm._core.staging cimport HOST_MEMORY, Memory, Staging
+from anycomm._core.staging cimport HOST_MEMORY
 from anycomm._core.steps cimport poll, steps_of
 from anycomm._core.view cimport Array, View, view_in
-from anycomm._objects.serialize cimport (
-    Header, Incoming, Packed, Placement, pack_array, pack_object, read_slot,
-)
+from anycomm._objects.delivery cimport Delivery, SlotSize
+from anycomm._objects.serialize cimport Placement, pack_array, pack_object
 
-from anycomm._core.checker import CallsDiffer
 from anycomm._core.procedure import Procedure
 
 cdef enum:
-    FIRST_SLOT_BYTES = 256
     MOST_SLOT_BYTES = 48 << 10
     PADDED_BYTES = 256 << 10  # the most that a rank gathers in rows of one length
     POLL_BYTES = 4 << 20  # how large a wait takes an object to be, since it can't know
@@ -53,190 +46,6 @@ cdef dict PATTERNS = {
 
 
 @cython.final
-cdef class SlotSize:
-    """The length of the next slot, for one collective or one peer and direction."""
-
-    cdef Py_ssize_t nbytes, most
-
-    def __init__(self, Py_ssize_t most):
-        self.nbytes, self.most = FIRST_SLOT_BYTES, most
-
-    cdef void fit(self, Py_ssize_t longest) noexcept:
-        if longest > self.most:
-            self.nbytes = FIRST_SLOT_BYTES
-        elif not self.nbytes // 2 < longest <= self.nbytes:  # with room for lengths that vary
-            self.nbytes = (longest + longest // 16 + 63) // 64 * 64
-
-
-@cython.final
-@cython.no_gc
-@cython.freelist(4)
-cdef class Delivery:
-    """One call's objects.
-
-    `outgoing` has this rank's, which is one for all `receivers` or one for each. `incoming` has
-    one from each of `senders`. Both are runs of ranks, given by their first and their number.
-    """
-
-    cdef Executor executor
-    cdef Driver driver
-    cdef Placement placement
-    cdef SlotSize slot_size
-    cdef Py_ssize_t slot_bytes
-    cdef Staging staging
-    cdef Memory memory
-    cdef list outgoing, incoming, sources
-    cdef int first_receiver, receivers, first_sender, senders
-    cdef bint one_result
-    cdef object out, kept
-
-    cdef int stage(self) except -1:
-        cdef Packed packed
-        cdef View view
-        cdef list views = None
-        for packed in self.outgoing:
-            if packed.large is not None:
-                views = (views or []) + packed.large
-        # Pickling may have run another call of this kind, so only now is the slot's length settled.
-        self.memory, self.slot_bytes = HOST_MEMORY, self.slot_size.nbytes
-        if views or not self.driver.addresses_host:
-            self.stage_if_needed(views or [])
-        if self.staging is not None:
-            self.memory = self.staging.memory
-        if views:
-            self.sources = [
-                [
-                    view.as_buffer(UINT8) if self.staging is None else self.staging.source(view)
-                    for view in packed.large or ()
-                ]
-                for packed in self.outgoing
-            ]
-        return 0
-
-    cdef int stage_if_needed(self, list views) except -1:
-        cdef View view
-        cdef Array found
-        cdef bint plain = self.driver.addresses_host
-        for view in views:
-            view.describe(&found)
-            plain &= takes(self.driver, &found)
-        if not plain and (self.staging is None or type(self.staging) is Staging):
-            self.staging = self.executor.staging_for(self.driver, views, False)
-        return 0
-
-    cdef Buffer slots_to_send(self):
-        cdef Packed packed = self.outgoing[0]
-        cdef Py_ssize_t index, filled, each = self.slot_bytes, count = len(self.outgoing)
-        if count == 1 and packed.data.nbytes >= each:
-            whole = packed.data.nbytes == each
-            return self.memory.upload(packed.data if whole else part(packed.data, 0, each, UINT8))
-        cdef Buffer slots = allocate(each * count)
-        cdef size_t longest = 0
-        for packed in self.outgoing:
-            longest = max(longest, packed.header.longest)
-        for index in range(count):
-            packed = self.outgoing[index]
-            packed.header.longest = longest
-            filled = min(each, packed.data.nbytes)
-            memcpy(slots.data + each * index, packed.data.data, filled)
-            memset(slots.data + each * index + filled, 0, each - filled)
-        return self.memory.upload(slots)
-
-    cdef Buffer rest_of(self, Buffer whole):
-        """The part of an object that its slot has no room for; None if there is none."""
-        cdef Py_ssize_t nbytes = <Py_ssize_t>(<Header *>whole.data).nbytes - self.slot_bytes
-        return part(whole, self.slot_bytes, nbytes, UINT8) if nbytes > 0 else None
-
-    cdef bint read_slots(self, Call call, Buffer slots) except -1:
-        """`slots` is on the host. True if more rounds may follow; if not, the objects are whole."""
-        cdef Incoming incoming
-        cdef Packed packed
-        cdef bint more = self.sources is not None
-        cdef size_t longest = 0, each = self.slot_bytes
-        cdef Py_ssize_t index
-        if self.senders:
-            self.incoming = [None] * self.senders
-        for index in range(self.senders):
-            self.incoming[index] = incoming = read_slot(slots, each * index, each)
-            if incoming is None:  # another call's data, which no check has caught yet
-                raise CallsDiffer(call)
-            if incoming.header.nbytes <= each:
-                incoming.make_arrays(self.placement)
-            more |= incoming.header.nbytes > each or incoming.large is not None
-            longest = max(longest, incoming.header.longest)
-        for packed in self.outgoing:
-            more |= packed.header.nbytes > each
-            longest = max(longest, packed.header.longest)
-        self.slot_size.fit(longest)
-        return more
-
-    cdef dict by_receiver(self, list buffers):
-        """`buffers` has a list for each outgoing object."""
-        cdef int step = len(buffers) > 1, index
-        return {
-            self.first_receiver + index: buffers[index * step]
-            for index in range(self.receivers if buffers else 0) if buffers[index * step]
-        }
-
-    def later_rounds(self, carry):
-        """Steps. `carry(sends, recvs, is_body)` gives a round's, from lists of buffers by peer."""
-        cdef Memory memory = self.memory
-        cdef Packed packed
-        cdef Incoming incoming
-        cdef Buffer rest
-        cdef View view
-        cdef list rests = [], unfinished = [], views = []
-        cdef dict recvs = {}
-        for packed in self.outgoing:
-            rest = self.rest_of(packed.data)
-            rests.append([] if rest is None else [memory.upload(rest)])
-        for index in range(self.senders):
-            incoming = self.incoming[index]
-            if incoming.header.nbytes > <size_t>self.slot_bytes:
-                rest = self.rest_of(incoming.owner)
-                landing = rest if memory is HOST_MEMORY else memory.allocate(rest.nbytes)
-                recvs[self.first_sender + index] = [landing]
-                unfinished.append((incoming, landing))
-        sends = self.by_receiver(rests)
-        if sends or recvs:
-            yield from carry(sends, recvs, True)
-        for incoming, landing in unfinished:
-            if memory is not HOST_MEMORY:
-                landing = yield from memory.download(landing)
-                copy(self.rest_of(incoming.owner), landing)
-            incoming.make_arrays(self.placement)
-
-        for incoming in self.incoming or ():
-            if incoming.large:
-                views += incoming.large
-        self.stage_if_needed(views)
-        recvs = {}
-        for index in range(self.senders):
-            incoming = self.incoming[index]
-            if incoming.large:
-                targets = recvs[self.first_sender + index] = []
-                for view in incoming.large:
-                    staged = self.staging is not None
-                    targets.append(self.staging.target(view, False) if staged else view.as_buffer(UINT8))
-        sends = self.by_receiver(self.sources or [])
-        if sends or recvs:
-            yield from carry(sends, recvs, False)
-
-    def open(self):
-        """The call's result. Unpickling runs last, so its errors are this rank's alone."""
-        cdef Incoming incoming
-        if not self.senders:
-            return self.kept
-        if self.one_result:
-            return (<Incoming>self.incoming[0]).open()
-        items = [incoming.open() for incoming in self.incoming]
-        if self.out is None:
-            return items
-        self.out[:] = items
-        return self.out
-
-
-@cython.final
 cdef class ObjectCollective(Collective):
     """A fixed-shape collective of slots, followed by whatever rounds they call for."""
 
@@ -250,7 +59,9 @@ cdef class ObjectCollective(Collective):
             return state
         self.slots_moved = True
         cdef bint on_host = self.delivery.memory is HOST_MEMORY
-        if on_host and not self.delivery.read_slots(self.call, self.x if self.out is None else self.out):
+        if on_host and not self.delivery.read_slots(
+            self.call, self.x if self.out is None else self.out
+        ):
             return POLL_DONE
         self.handle = steps_of(self.later_rounds(on_host))
         return POLL_MOVED
@@ -259,12 +70,16 @@ cdef class ObjectCollective(Collective):
         slots = None
         if not slots_read:
             if self.delivery.senders:
-                slots = yield from self.delivery.memory.download(self.x if self.out is None else self.out)
+                slots = yield from self.delivery.memory.download(
+                    self.x if self.out is None else self.out
+                )
             self.delivery.read_slots(self.call, slots)
         yield from self.delivery.later_rounds(self.carry)
 
     def carry(self, dict sends, dict recvs, bint is_body):
-        cdef Context context = new_context(self.delivery.driver, self.delivery.memory, self.arguments.block)
+        cdef Context context = new_context(
+            self.delivery.driver, self.delivery.memory, self.arguments.block
+        )
         cdef int rank = context.rank, root = self.call.root
         cdef Py_ssize_t longest = 0
         cdef Buffer data
@@ -277,7 +92,9 @@ cdef class ObjectCollective(Collective):
                 yield from gather_padded(context, sends, recvs, longest)
                 return
         if self.op is BROADCAST:
-            steps = steps_of(broadcast_each(context, (sends if rank == root else recvs)[root], root))
+            steps = steps_of(
+                broadcast_each(context, (sends if rank == root else recvs)[root], root)
+            )
         else:
             steps = steps_of(context.pairwise(sends, recvs))
         finished = poll(steps) == POLL_DONE  # so that the peers needn't wait for this copy
@@ -336,7 +153,9 @@ cdef class ObjectCalls:
     cdef Delivery delivery(self, Driver driver, key, Py_ssize_t most):
         """`key` tells its kind of call, whose slots may grow to `most` bytes."""
         cdef Delivery delivery = Delivery.__new__(Delivery)
-        delivery.slot_size = self.slot_sizes.get(key) or self.slot_sizes.setdefault(key, SlotSize(most))
+        delivery.slot_size = self.slot_sizes.get(key) or self.slot_sizes.setdefault(
+            key, SlotSize(most)
+        )
         delivery.slot_bytes = delivery.slot_size.nbytes
         delivery.executor, delivery.driver, delivery.outgoing = self.executor, driver, []
         return delivery
@@ -349,7 +168,8 @@ cdef class ObjectCalls:
         cdef int origin = rank_of(root, "root", size) if op.rooted else -1
         cdef Delivery delivery = self.delivery(
             # In a gather only the root learns the lengths, so its slots never change.
-            executor.collective_driver, op, 0 if pattern is GATHER else min(PADDED_BYTES // size, MOST_SLOT_BYTES)
+            executor.collective_driver, op,
+            0 if pattern is GATHER else min(PADDED_BYTES // size, MOST_SLOT_BYTES)
         )
         cdef ObjectCollective request = ObjectCollective.__new__(ObjectCollective)
         request.executor, request.op, request.path = executor, pattern, GENERIC_PATH
@@ -395,7 +215,8 @@ cdef class ObjectCalls:
             if includes(pattern.results, rank, origin) else None,
         )
         delivery.driver.route(
-            &request.arguments.route, pattern, UINT8, -1, delivery.slot_bytes * (1 if pattern is BROADCAST else size)
+            &request.arguments.route, pattern, UINT8, -1,
+            delivery.slot_bytes * (1 if pattern is BROADCAST else size),
         )
         return request
 
@@ -414,7 +235,10 @@ cdef class ObjectCalls:
                 raise TypeError(f"{name} is {view.dtype}, but parts[0] {first.dtype}")
             delivery.outgoing.append(pack_array(view, delivery.slot_bytes))
         cdef Placement latest = self.uneven
-        if latest is None or latest.framework is not first.kind.name or latest.device is not first.device:
+        if (
+            latest is None or latest.framework is not first.kind.name
+            or latest.device is not first.device
+        ):
             latest = self.uneven = Placement(first.kind.name, first.device, True)
         delivery.placement = latest
         return first.code
@@ -444,10 +268,16 @@ cdef class ObjectCalls:
         except BaseException as error:
             raise refuse_message(executor, error)
         queue.reserved = True
-        executor.health.users += 1  # so that a fault doesn't end the call between two rounds
+        # As a user of the communicator, this thread may finish all its rounds after a fault. Not on
+        # a stream: a copy there may block behind a stuck kernel, which must then be aborted.
+        cdef bint uses = not executor.message_driver.stream_ordered
+        executor.health.users += uses
         try:
             delivery.stage()
-            slot = delivery.slots_to_send() if sending else delivery.memory.allocate(delivery.slot_bytes)
+            if sending:
+                slot = delivery.slots_to_send()
+            else:
+                slot = delivery.memory.allocate(delivery.slot_bytes)
             first = round_of(delivery, (slot,), None)
             first.set_timeout(timeout)
             run_round(first, delivery)
@@ -459,7 +289,8 @@ cdef class ObjectCalls:
             raise executor.fail(error, first, True)
         finally:
             queue.reserved = False
-            leave(executor.health)
+            if uses:
+                leave(executor.health)
         return delivery.open()
 
 

@@ -53,13 +53,13 @@ class Lagging(Plain):
 
 
 class Corrupting(Plain):
-    """On the last rank, damages the end of each message of 2 KiB or more."""
+    """On the last rank, overwrites one byte of each message of 2 KiB or more."""
 
     def post(self, sends, recvs, stream):
         def damage():
             for buffer, _ in recvs:
                 if buffer.nbytes >= 2048 and self.rank == self.size - 1:
-                    memoryview(buffer)[-1] ^= 0x40
+                    memoryview(buffer)[2047] = 0x7B  # not the last, which may be padding
 
         return Then(super().post(sends, recvs, stream), action=damage)
 

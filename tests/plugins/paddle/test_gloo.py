@@ -248,7 +248,7 @@ def die_during_a_receive():
     peer, x = 1 - comm.rank, np.zeros(4)
     comm.exchange([(x, peer)], [(x.copy(), peer)])
     if comm.rank == 1:
-        Gloo.post = lambda *args: threading.Event().wait()
+        Gloo._call_library = lambda *args: threading.Event().wait()
         work = comm.isend(x, 0)
     else:
         work = comm.irecv(x, 1)

@@ -1,0 +1,138 @@
+"""Prepares the request of a send, a receive or an exchange from its arguments."""
+
+from anycomm._core.arguments cimport check_apart, item_name, rank_of, source_of, target_of
+from anycomm._core.buffer cimport Buffer, allocate, span_of
+from anycomm._core.call_log cimport new_call
+from anycomm._core.drivers cimport takes
+from anycomm._core.message cimport Messages, Transfer, new_messages, queue_of
+from anycomm._core.operations cimport RECV, SEND, Operation
+from anycomm._core.request cimport Executor
+from anycomm._core.view cimport Array, to_write, view_in
+
+from collections.abc import Iterable
+
+from anycomm._errors import is_interruption
+
+cdef list SENDS = ["sends[{}]"], SEND_PEERS = ["the peer of sends[{}]"]
+cdef list RECVS = ["recvs[{}]"], RECV_PEERS = ["the peer of recvs[{}]"]
+
+
+cdef inline int add_array(Messages request, Operation op, Array *array, holder, int peer) except -1:
+    request.add(new_call(op, array.code, array.ndim, array.dims, -1, -1, peer), array.span, holder)
+    return request.last.queue.check_unreserved()
+
+
+cdef int stage(Messages request) except -1:
+    """Give the backend copies of the arrays that it can't use where they lie."""
+    cdef list views = []
+    cdef Buffer data
+    cdef Transfer transfer = request.first
+    while transfer is not None:
+        views.append(view_in(transfer.holder))
+        transfer = transfer.sibling
+    staging = request.executor.staging_for(request.executor.message_driver, views, True)
+    request.staging = staging
+    transfer = request.first
+    for view in views:
+        data = staging.source(view) if transfer.queue.sending else staging.target(view, False)
+        transfer.span, transfer.holder = span_of(data), data
+        transfer = transfer.sibling
+    return 0
+
+
+cdef Messages prepare_message(Executor executor, Operation op, array, peer, bint blocking):
+    cdef int other = rank_of(peer, "dst" if op.sending else "src", executor.size)
+    cdef Array found
+    if op.sending:
+        holder = source_of(array, "x", executor.device, &found)
+    else:
+        holder = target_of(array, "out", executor.device, &found)
+    if other == executor.rank:
+        check_own(executor, op.sending, not op.sending, blocking)
+    cdef Messages request = new_messages(executor, blocking)
+    add_array(request, op, &found, holder, other)
+    if not takes(executor.message_driver, &found):
+        stage(request)
+    if not op.sending:
+        request.result = to_write(holder)
+    return request
+
+
+cdef tuple pairs_in(object pairs, str name):
+    if type(pairs) is list:
+        return tuple(<list>pairs)
+    if not isinstance(pairs, tuple) and not isinstance(pairs, Iterable):
+        raise TypeError(f"{name} is a list of (array, peer) pairs")
+    return tuple(pairs)
+
+
+cdef int add_pairs(Messages request, Operation op, tuple pairs, Array *arrays) except -1:
+    """Add one argument of an exchange, and describe its arrays. Gives how many name this rank."""
+    cdef Executor executor = request.executor
+    cdef Py_ssize_t index
+    cdef int peer, own = 0
+    for index in range(len(pairs)):
+        pair = pairs[index]
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            raise TypeError(f"{op.name}s is a list of (array, peer) pairs")
+        array, rank = pair
+        peer = rank_of(
+            rank, item_name(SEND_PEERS if op.sending else RECV_PEERS, index), executor.size
+        )
+        if op.sending:
+            holder = source_of(array, item_name(SENDS, index), executor.device, &arrays[index])
+        else:
+            holder = target_of(array, item_name(RECVS, index), executor.device, &arrays[index])
+            (<list>request.result).append(to_write(holder))
+        add_array(request, op, &arrays[index], holder, peer)
+        own += peer == executor.rank
+    return own
+
+
+cdef Messages prepare_exchange(Executor executor, sends, recvs, bint blocking):
+    cdef tuple outward = pairs_in(sends, "sends"), inward = pairs_in(recvs, "recvs")
+    cdef int count = len(outward) + len(inward), index
+    cdef Array[8] few
+    cdef Array *arrays = few
+    if count > 8:
+        many = allocate(count * sizeof(Array))
+        arrays = <Array *>many.data
+    cdef Messages request = new_messages(executor, blocking and count > 0)
+    request.result = []
+    cdef int to_self = add_pairs(request, SEND, outward, arrays)
+    check_own(executor, to_self, add_pairs(request, RECV, inward, arrays + len(outward)), blocking)
+    check_apart(arrays, count, len(outward))
+    for index in range(count):
+        if not takes(executor.message_driver, &arrays[index]):
+            stage(request)
+            break
+    return request
+
+
+cdef int check_own(Executor executor, int sends, int recvs, bint blocking) except -1:
+    """A call that must finish before it returns needs a match for its messages to this rank."""
+    if not (sends or recvs) or not (blocking or executor.message_driver.stream_ordered):
+        return 0
+    cdef Py_ssize_t surplus = sends - recvs
+    surplus += queue_of(executor, executor.rank, True).length
+    surplus -= queue_of(executor, executor.rank, False).length
+    if surplus and (sends if surplus > 0 else recvs):
+        raise ValueError(
+            f"rank {executor.rank} is its own peer, with nothing to match the message, so the call "
+            "could never return; put the send and the receive in one exchange"
+        )
+    return 0
+
+
+cdef object refuse_message(Executor executor, object error):
+    """What to raise for an exception that came before a message was submitted.
+
+    A bad argument sends nothing, and leaves the communicator usable. An interruption breaks it:
+    the program may go on to its next message, which the peer would take for this one.
+    """
+    try:
+        if not is_interruption(error):
+            return error
+    except BaseException as second:
+        error = second
+    return executor.fail(error, None, False)

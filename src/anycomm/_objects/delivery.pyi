@@ -1,0 +1,5 @@
+from typing import Any, final
+
+@final
+class Delivery:
+    def open(self) -> Any: ...
