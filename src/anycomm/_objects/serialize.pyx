@@ -159,6 +159,16 @@ cdef class Packer:
 
 
 cdef Packed pack_object(object obj, Py_ssize_t slot_bytes):
+    try:
+        return pickle_object(obj, slot_bytes)
+    except pickle.PicklingError:
+        # pickle also says this if memory runs out while it looks up a name. That must not pass for
+        # a bad argument, after which the communicator goes on. A bad argument fails again.
+        pass
+    return pickle_object(obj, slot_bytes)
+
+
+cdef Packed pickle_object(object obj, Py_ssize_t slot_bytes):
     global spare_packer
     # Taken while in use, since pickling may run code that makes an object call of its own.
     cdef Packer packer = spare_packer
