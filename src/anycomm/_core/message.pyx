@@ -207,14 +207,14 @@ cdef class MessageQueue(Queue):
         self.executor.health.running = <void *>request
         # While the library blocks, nothing else on the communicator can advance.
         cdef bint alone = request.owner != NULL and self.executor.active == 1 and self.length == 1
+        cdef bint early = alone and checker.is_barrier and not first.tried_early
+        first.tried_early |= early
+        if early and first.span.nbytes and not self.sending:
+            first.expected = driver.expect(&first.span, first.holder, self.peer)
+            request.phase = RUNNING
         cdef int verdict = checker.message(first.call, not first.span.nbytes)
-        if verdict == PENDING and alone and checker.is_barrier and not first.tried_early:
-            first.tried_early = True
-            if first.span.nbytes and not self.sending:
-                first.expected = driver.expect(&first.span, first.holder, self.peer)
-                request.phase = RUNNING
-            if checker.spin(first.call):  # the peer is usually a moment away
-                verdict = checker.message(first.call, not first.span.nbytes)
+        if verdict == PENDING and early and checker.spin(first.call):  # the peer is usually close
+            verdict = checker.message(first.call, not first.span.nbytes)
         if verdict == PENDING:
             return False
         request.phase = RUNNING
