@@ -1,13 +1,13 @@
 """The check that a job runs before it loads its model."""
 
 import socket
-import time
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import anycomm
 from anycomm import _arrays
+from anycomm._core import clock
 from anycomm._errors import CommError
 from anycomm._introspect import device_arrays
 from anycomm._launch.detect import detect
@@ -50,7 +50,7 @@ def preflight(comm: object = None, *, timeout: float = 60.0) -> PreflightReport:
     """
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    began = time.monotonic()
+    began = clock.now()
     if isinstance(comm, anycomm.Communicator):
         return _check(comm, began, timeout)
     if comm is None and detect().size == 1:
@@ -62,7 +62,7 @@ def preflight(comm: object = None, *, timeout: float = 60.0) -> PreflightReport:
 
 def _check(comm: anycomm.Communicator, began: float, timeout: float) -> PreflightReport:
     def left() -> float:
-        return max(began + timeout - time.monotonic(), 0.1)
+        return max(began + timeout - clock.now(), 0.1)
 
     def on_device(value: int) -> Any:
         return _arrays.from_numpy(np.array([value], np.int64), device_arrays(comm), comm.device)
@@ -91,4 +91,4 @@ def _check(comm: anycomm.Communicator, began: float, timeout: float) -> Prefligh
             f"or the hardware corrupts data; run `anycomm check --backend {comm.backend}`",
             wrong,
         )
-    return PreflightReport(comm.size, comm.backend, hosts, devices, time.monotonic() - began)
+    return PreflightReport(comm.size, comm.backend, hosts, devices, clock.now() - began)

@@ -1,10 +1,7 @@
 """The `cupy-nccl` backend."""
 
-import atexit
 import ctypes
 import os
-import threading
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -93,19 +90,8 @@ class CupyNccl(Backend):
 
     def abort(self) -> None:
         comm, self._comm = self._comm, None
-        if comm is None:
-            return
-        # ncclCommAbort stops its own kernels at once, but then waits for the device, where those
-        # of the next communicator to be aborted may be stuck.
-        thread = threading.Thread(
-            target=self._end, args=(comm, comm.abort), name="anycomm-nccl-abort", daemon=True
-        )
-        try:
-            thread.start()
-        except RuntimeError:  # Python 3.12 starts no thread at exit; the driver stops the kernels
-            return
-        _aborting[:] = [*filter(threading.Thread.is_alive, _aborting), thread]
-        thread.join(0.5)
+        if comm is not None:
+            self._end(comm, comm.abort)
 
     def _end(self, comm: Any, end: Callable[[], None]) -> None:
         with on_device(self._index):
@@ -270,14 +256,3 @@ def _as_id(data: bytes) -> bytes | tuple[int, ...]:
     if _ID_IS_BYTES:
         return data
     return tuple(memoryview(data).cast("b" if os.uname().machine == "x86_64" else "B"))
-
-
-_aborting: list[threading.Thread] = []
-
-
-@atexit.register
-def _finish_aborts() -> None:
-    """Unloading CUDA under a thread that is still inside NCCL can crash the process."""
-    limit = time.monotonic() + 5
-    for thread in _aborting:
-        thread.join(max(0, limit - time.monotonic()))

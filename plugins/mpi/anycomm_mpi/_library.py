@@ -58,7 +58,7 @@ def _initialise() -> Any:
 def _finalise(MPI: Any, ours: bool, pid: int) -> None:
     if os.getpid() != pid or MPI.Is_finalized():
         return
-    if in_doubt or getattr(sys, "last_traceback", None):
+    if in_doubt:
         # Finalize waits for every rank, holding the GIL; this timer's thread doesn't need it.
         sys.stdout.flush()
         sys.stderr.flush()

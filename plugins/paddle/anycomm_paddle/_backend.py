@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from anycomm.plugin import Backend, Bootstrap, Buffer, Device, Handle
-from anycomm_paddle import _baseline, _pool, _sockets
+from anycomm_paddle import _baseline, _exit, _pool, _sockets
 from anycomm_paddle._library import core
 from anycomm_paddle._tensors import tensor_of
 
@@ -34,6 +34,7 @@ class ProcessGroupBackend(Backend):
 
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         super().__init__(rank, size, device, bootstrap)
+        _exit.register_handlers_again()
         self._group_set = _pool.acquire(type(self).__name__, rank, device, bootstrap)
 
     @abstractmethod

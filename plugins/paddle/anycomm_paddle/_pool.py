@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import secrets
+import signal
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,20 @@ _idle_lock = threading.Lock()
 
 build_lock = threading.Lock()
 """Held while a group is built, because Paddle registers it in tables that have no lock."""
+
+
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+
+
+@contextlib.contextmanager
+def _signals_elsewhere() -> Iterator[None]:
+    """Have other threads take the signals: Paddle's store fails if one interrupts it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Member(NamedTuple):
@@ -49,7 +64,10 @@ class GroupSet:
         """The store and the id for a new group of these ranks, which all call this together."""
         gid = next(_gids)
         host, name = self.members[ranks[0]].store, f"{self.name}/{label}"
-        with _store.group_store(host, name, len(ranks), gid, self.connections) as store:
+        with (
+            _signals_elsewhere(),
+            _store.group_store(host, name, len(ranks), gid, self.connections) as store,
+        ):
             # The members take their locks in one order for all groups, and only when all are
             # here, so that building several groups at once can't deadlock.
             turn = sorted(ranks, key=self.members.__getitem__).index(self.rank)

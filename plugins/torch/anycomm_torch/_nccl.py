@@ -1,7 +1,6 @@
 """The `torch-nccl` backend."""
 
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,9 +16,6 @@ from anycomm_torch._options import options
 from anycomm_torch._store import BootstrapStore
 
 _ARRAYS = TorchArrays()
-
-_GRACE = 0.5
-"""The seconds that `abort` waits for NCCL."""
 
 # A group reads these as it is built, so the program's own groups keep the program's values.
 _VARIABLES = {
@@ -136,15 +132,7 @@ class Nccl(GroupBackend):
             group.shutdown()
 
     def abort(self) -> None:
-        groups, self._group = [self._group], None
-        if groups[0] is None:
-            return
-
-        def cancel() -> None:
+        group, self._group = self._group, None
+        if group is not None:
             with suppress(RuntimeError):
-                groups.pop().abort()  # the destructor, which joins torch's threads, runs here too
-
-        # ncclCommAbort waits for the device, where another channel's kernel may yet be stuck.
-        thread = threading.Thread(target=cancel, name="anycomm-nccl-abort", daemon=True)
-        thread.start()
-        thread.join(_GRACE)
+                group.abort()

@@ -4,15 +4,17 @@ import contextlib
 import math
 import select
 import socket
+import struct
 import threading
-import time
 
 from anycomm._control import handshake, protocol, sockets
+from anycomm._control.faults import HUB
 from anycomm._control.handshake import Credentials
 from anycomm._control.protocol import Challenge, Message, Outgoing
+from anycomm._core import clock
 from anycomm._errors import CommError, CommTimeoutError
 
-_LONGEST_POLL = 86400.0
+_LONGEST_SEND = struct.pack("ll", 0, 100_000)  # a timeval
 
 
 class Client:
@@ -22,28 +24,50 @@ class Client:
         self.sock = sock
         # Keeps frames whole. It is reentrant since a signal handler may send inside a send.
         self._sending = threading.RLock()
+        self._unsent = bytearray()  # under that lock; only the receiving thread takes from it
         # These two belong to the receiving thread.
         self._decoder = protocol.Decoder(protocol.HANDSHAKE_LIMIT)
         self._poll = select.poll()
-        self._poll.register(sock, select.POLLIN)
         sock.setblocking(True)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _LONGEST_SEND)
         sockets.configure(sock, link_timeout)
 
     def send(self, message: Outgoing) -> None:
-        """A lost connection is not raised here: `receive` reports it."""
+        """What the server doesn't soon take is left for `receive` to send. That also reports a
+        lost connection."""
         data = protocol.encode(message)
-        with self._sending, contextlib.suppress(OSError):
-            self.sock.sendall(data, socket.MSG_NOSIGNAL)
+        with self._sending:
+            if rest := data if self._unsent else data[self._write(data) :]:
+                self._unsent += rest
+
+    @property
+    def backlog(self) -> int:
+        """The bytes that are waiting for the server to read."""
+        return len(self._unsent)
+
+    def _write(self, data: bytes | bytearray, flags: int = 0) -> int:
+        """How many of the bytes have been dealt with."""
+        try:
+            return self.sock.send(data, socket.MSG_NOSIGNAL | flags)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return len(data)
 
     def receive(self, seconds: float) -> Message | None:
         """The next message, or None if none comes in that time. Raises OSError or WireError."""
-        deadline, data = time.monotonic() + seconds, b""
+        deadline, data = clock.now() + seconds, b""
         while (message := next(self._decoder.feed(data), None)) is None:
-            left, data = deadline - time.monotonic(), b""
-            if self._poll.poll(math.ceil(min(max(left, 0), _LONGEST_POLL) * 1000)):
+            left, data = min(max(deadline - clock.now(), 0), clock.LOOK_SECONDS), b""
+            self._poll.register(self.sock, select.POLLIN | select.POLLOUT * bool(self._unsent))
+            events = sum(event for _, event in self._poll.poll(math.ceil(left * 1000)))
+            if events & select.POLLOUT:
+                with self._sending:
+                    del self._unsent[: self._write(self._unsent, socket.MSG_DONTWAIT)]
+            if events & ~select.POLLOUT:
                 if not (data := self.sock.recv(1 << 16)):
-                    raise ConnectionResetError("the hub closed the connection")
-            elif left <= _LONGEST_POLL:
+                    raise ConnectionResetError("it was closed")
+            elif clock.now() >= deadline:
                 return None
         return message
 
@@ -76,13 +100,13 @@ class Client:
 def join_hub(sock: socket.socket, secret: bytes, rank: int, size: int, timeout: float) -> Client:
     """Make the handshake on a socket that is connected to the hub."""
     credentials = Credentials(handshake.HUB_TAG, size, secret)
-    deadline = time.monotonic() + timeout
+    deadline = clock.now() + timeout
     try:
         client = Client(sock, sockets.link_timeout(timeout))
         challenge = client.await_challenge(credentials, timeout)
-        client.authenticate(credentials, challenge, rank, "", deadline - time.monotonic())
+        client.authenticate(credentials, challenge, rank, "", deadline - clock.now())
     except TimeoutError:
-        raise CommTimeoutError(f"rank 0's hub did not answer in {timeout:g} s", [0]) from None
+        raise CommTimeoutError(f"{HUB}, did not answer in {timeout:g} s") from None
     except (OSError, protocol.WireError, handshake.RefusedError):
         raise CommError(
             f"rank {rank} was turned away by rank 0's hub: rank 0 has ended, another process "

@@ -3,12 +3,15 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+HUB = "the hub, anycomm's own process on rank 0's host"
+
 
 class Fault(NamedTuple):
     kind: str
     """mismatch, timeout, lost, remote, backend, unavailable or closed."""
     ranks: list[int]
-    """The ranks at fault. Here and in `text`, ranks are numbered as `init` or `adopt` did."""
+    """The ranks at fault, numbered here and in `text` as `init` or `adopt` did. If there are none,
+    the hub is at fault, which concerns every communicator."""
     text: str
     unsettled: bool = False
     """Calls that already returned may be wrong, so `close` raises this if no call has."""

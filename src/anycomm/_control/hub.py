@@ -134,7 +134,7 @@ class Hub:
             sock.send(protocol.encode(protocol.Granted(t="granted", room=room)))
 
 
-def main(listener: int, first: int) -> None:
+def hub_server(listener: int, first: int) -> None:
     with contextlib.suppress(OSError, ValueError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

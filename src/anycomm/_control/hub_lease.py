@@ -15,6 +15,7 @@ import time
 
 from anycomm._control import meeting, network, protocol, sockets
 from anycomm._control.client import Client
+from anycomm._control.faults import HUB
 from anycomm._errors import CommError
 
 GRANT_SECONDS = 2.0
@@ -25,8 +26,8 @@ _BOOT = """\
 import sys
 package = sys.modules["anycomm"] = type(sys)("anycomm")
 package.__path__ = [sys.argv[1]]
-from anycomm._control.hub import main
-main(int(sys.argv[2]), int(sys.argv[3]))
+from anycomm._control.hub import hub_server
+hub_server(int(sys.argv[2]), int(sys.argv[3]))
 """
 
 _REAPER = "anycomm-hub-reaper"
@@ -58,7 +59,7 @@ class HubLease:
             self._sock.sendmsg([data[:1]], [rights], socket.MSG_NOSIGNAL)
             self._sock.sendall(data[1:], socket.MSG_NOSIGNAL)
         except OSError as error:
-            raise CommError(f"rank 0's hub ended during init ({error})", [0]) from None
+            raise CommError(f"{HUB}, ended during init ({error})") from None
 
     def close(self) -> None:
         """From now on the session ends with its last rank. If rank 0 has not joined, it is lost."""

@@ -238,6 +238,10 @@ class Session:
     def _on_timeout(self, rank: int, message: protocol.Timeout, group: Group) -> None:
         if group.failing:
             return
+        if message.get("may_leave") and rank in group.closed:
+            absent = [peer for peer in group.members if peer not in group.closed]
+            self._send([rank], protocol.Closed(t="closed", group=group.id, absent=absent))
+            return
         group.failing = True
 
         def diagnose(answers: dict[int, Answer]) -> Fault:
@@ -283,7 +287,7 @@ class Session:
         if len(group.closed) < len(group.members) or group.failing:
             return
         counts = {peer: closing["collectives"] for peer, closing in group.closing.items()}
-        most = max(counts.values())
+        most = max(counts[peer] - said.get("abandoned", 0) for peer, said in group.closing.items())
         if early := [peer for peer, count in counts.items() if count < most]:
             text = f"{name_ranks(early)} closed without making call {most}, which others made"
             self._fail(Fault("lost", early, text, unsettled=True))

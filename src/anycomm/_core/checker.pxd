@@ -23,7 +23,9 @@ cdef class BackgroundChecker(Checker):
     cdef readonly list unsent
     cdef readonly dict verified
     cdef public bint holds_collectives, holds_messages
+    cdef public bint backlogged    # the hub is far behind with its reading; set by `flush`
     cdef set connected
     cdef Verdict when_held
 
     cdef int hold(self, Call call) except -1
+    cdef int keep_pace(self) except -1

@@ -12,4 +12,5 @@ class BackgroundChecker(Checker):
     verified: dict[int, int]
     holds_collectives: bool
     holds_messages: bool
+    backlogged: bool
     def __init__(self, holds: bool, connects_lazily: bool, blocking: bool) -> None: ...

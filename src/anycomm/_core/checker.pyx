@@ -79,6 +79,12 @@ cdef class BackgroundChecker(Checker):
             self.flush()
         return PENDING
 
+    cdef int keep_pace(self) except -1:
+        """Calls wait for a hub that has stopped reading, and so reach their deadlines."""
+        if self.backlogged or len(self.unsent) >= FLUSH_CALLS:
+            self.flush()
+        return PENDING if self.backlogged else CLEARED
+
     cdef int collective(self, Call call, bint must_meet) except -1:
         kind = None if self.connected is None else (call.op, call.root)
         if must_meet or self.holds_collectives or (kind is not None and kind not in self.connected):
@@ -86,9 +92,8 @@ cdef class BackgroundChecker(Checker):
                 return PENDING
             if kind is not None:
                 self.connected.add(kind)
-        elif len(self.unsent) >= FLUSH_CALLS:
-            self.flush()
-        return CLEARED
+            return CLEARED
+        return self.keep_pace()
 
     cdef int message(self, Call call, bint empty) except -1:
         if self.holds_messages or (self.connected is not None and call.lane not in self.connected):
@@ -97,9 +102,7 @@ cdef class BackgroundChecker(Checker):
             if self.connected is not None and not empty:
                 self.connected.add(call.lane)
             return self.when_held
-        if len(self.unsent) >= FLUSH_CALLS:
-            self.flush()
-        return CLEARED
+        return self.keep_pace()
 
     cdef bint sleep(self, Call call, double seconds, double idle) except -1:
         self.wait(call, seconds)

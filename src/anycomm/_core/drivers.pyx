@@ -52,6 +52,10 @@ cdef class Driver:
         if backend is not None:
             backend.close() if orderly else backend.abort()
 
+    def abandon(self):
+        """End the backend after a close that left work in flight, though nothing has failed."""
+        self.end(getattr(self.backend, "_closes_with_work_in_flight", False))
+
     cdef int route(
         self, Route *route, Operation op, int code, int reduction, int64_t nbytes
     ) except -1:

@@ -22,9 +22,12 @@ cdef class Health:
     cdef void *holder                # the thread that holds the lock
     cdef void *reserver              # the only thread that may take the lock, if there is one
     cdef bint released
+    cdef void *closer                # the thread that is closing it, which alone minds deadlines
+    cdef bint exiting                # that thread is ending the process
 
     cdef void halt(self) noexcept
     cdef int release_if_unused(self) except -1
+    cdef void park_if_exiting(self) noexcept
 
 
 cdef inline bint is_free(Health health) noexcept:

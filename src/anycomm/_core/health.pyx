@@ -1,5 +1,7 @@
 """Whether a communicator may be used, and by which thread."""
 
+from posix.unistd cimport pause
+
 
 cdef class Health:
     """One communicator's lock, and its state: open, broken or closed.
@@ -21,6 +23,20 @@ cdef class Health:
             self.released = self.halted = True
             self.release()
         return 0
+
+    cdef void park_if_exiting(self) noexcept:
+        """A daemon thread's call never returns once the process is exiting.
+
+        Python ends a thread that wants the GIL by then, and under C++ frames that aborts.
+        """
+        if self.exiting and self.closer != this_thread():
+            with nogil:
+                while True:
+                    pause()
+
+    def start_closing(self, bint exiting):
+        """From now on no call may start."""
+        self.closer, self.exiting = this_thread(), exiting
 
     @property
     def inside(self):

@@ -3,6 +3,7 @@
 from wait cimport clock_now
 
 from anycomm._core.call_log cimport Call
+from anycomm._core.clock cimport running_time
 from anycomm._core.health cimport this_thread
 from anycomm._core.operations cimport OPERATIONS
 from anycomm._core.request cimport (
@@ -15,19 +16,20 @@ import contextlib
 cdef class Procedure(Request):
     """A context with the deadline and the errors of any call: an exception breaks the communicator.
 
-    `call` is a numbered Call, or the name of an operation that takes no number.
+    `call` is a numbered Call, or the name of an operation that takes no number. Its time runs
+    from now, or from the reading of the clock in `since`.
     """
 
     cdef bint in_backend
 
-    def __init__(self, Executor executor not None, call, timeout=None):
+    def __init__(self, Executor executor not None, call, timeout=None, double since=0):
         self.executor, self.blocking, self.owner = executor, True, this_thread()
         self.call = call if isinstance(call, Call) else executor.log.unnumbered(OPERATIONS[call])
         self.set_timeout(timeout)
+        self.since = since or running_time(clock_now())
 
     def __enter__(self):
         self.executor.unqueued.append(self)
-        self.since = clock_now()
         attend(self)
         return self
 

@@ -44,7 +44,7 @@ cdef class Request:
     cdef RequestQueue queue
     # Written by any thread, under the GIL.
     cdef Request next
-    cdef double limit, since       # its deadline is their sum; `since` is 0 until its time runs
+    cdef double limit, since       # its deadline is their sum, in running time; `since` may be 0
     cdef int waiters
     cdef void *owner               # a thread that waits for this alone, and alone advances it
     cdef readonly bint blocking    # the call that made it has yet to return

@@ -15,6 +15,7 @@ from wait cimport (
 from anycomm._core.arguments cimport seconds_of
 from anycomm._core.call_log cimport Call, CallLog
 from anycomm._core.checker cimport Checker
+from anycomm._core.clock cimport running_time
 from anycomm._core.drivers cimport Driver
 from anycomm._core.health cimport OPEN, Health, is_free, leave, this_thread, try_lock, unlock
 from anycomm._core.progress cimport Advanceable, advance_others, others_active, watch
@@ -45,8 +46,7 @@ cdef class Request:
 
         On a stream-ordered backend it only orders the current stream after the work.
         """
-        if timeout is not None:
-            self.limit, self.since = seconds_of(timeout), clock_now()
+        self.set_timeout(timeout)
         if self.phase == DONE:
             return self.result
         if self.executor.health.state != OPEN:
@@ -61,7 +61,7 @@ cdef class Request:
     def done(self):
         """Whether the work is complete, without blocking. Raises if it has failed."""
         if self.phase != DONE:
-            self.since = self.since or clock_now()
+            self.since = self.since or running_time(clock_now())
             self.executor.advance(self, True)
         if self.phase != DONE:
             self.executor.look(self, clock_now())
@@ -71,7 +71,7 @@ cdef class Request:
         # Without a timeout of its own a request's time runs from its first wait, since a receive
         # may be posted long before it is needed.
         if timeout is not None:
-            self.limit, self.since = seconds_of(timeout), clock_now()
+            self.limit, self.since = seconds_of(timeout), running_time(clock_now())
         return 0
 
     cdef int step(self) except -1:
@@ -109,7 +109,7 @@ cdef class Request:
             ):
                 # The program may now wait on the device, where only this deadline can reach it.
                 self.phase, self.handle, self.owner = ENQUEUED, completion, NULL
-                self.since = self.since or clock_now()
+                self.since = self.since or running_time(clock_now())
                 break
             else:
                 self.phase = DONE
@@ -172,6 +172,7 @@ cdef class Request:
         cdef double limit = self.limit or self.executor.health.timeout
         if self.phase == DONE:
             return 0
+        now = running_time(now)
         if self.waiters and not self.since:
             self.since = now
         return limit if self.since and now - self.since >= limit else 0
@@ -185,6 +186,11 @@ cdef class Request:
     def awaited(self):
         """Whether the program is, or on a stream may be, waiting for it."""
         return self.waiters > 0 or self.phase == ENQUEUED
+
+    @property
+    def thread(self):
+        """The `threading` identifier of the thread that is waiting for it, or None."""
+        return <size_t>self.owner if self.waiters and self.owner != NULL else None
 
     @property
     def exposed(self):
@@ -299,10 +305,11 @@ cdef class Executor(Advanceable):
     # Starting a request
 
     cdef int check_open(self) except -1:
-        if self.health.state != OPEN:
-            self.health.raised = True
-            raise self.health.error()
-        return 0
+        if self.health.state == OPEN and self.health.closer == NULL:
+            return 0
+        self.health.park_if_exiting()
+        self.health.raised |= self.health.state != OPEN
+        raise self.health.error()
 
     cdef Staging staging_for(self, Driver driver, list views, bint native):
         """`native` is false if anycomm itself will compute on the buffers."""
@@ -395,7 +402,8 @@ cdef class Executor(Advanceable):
             if check:
                 now = clock_now()
                 for request in self.unfinished():
-                    if not request.waiters and request.phase != DONE and self.health.state == OPEN:
+                    # A receive that nobody has asked about may be one that is never needed.
+                    if request.since and not request.waiters and self.health.state == OPEN:
                         self.error_of(request, now)
             return moved
         except CommError:
@@ -419,6 +427,8 @@ cdef class Executor(Advanceable):
             raise self.fail(error, request, False)
         finally:
             stop_attending(request)
+            if self.health.exiting:
+                self.health.park_if_exiting()
         if self.active and not self.watched:
             watch(self)
         return 0
@@ -427,7 +437,7 @@ cdef class Executor(Advanceable):
         cdef Request other
         cdef double now = clock_now(), moved_at = now, looked_at = now
         cdef bint crowded, alone, moved = False
-        request.since = request.since or now
+        request.since = request.since or running_time(now)
         if self.health.halted:
             self.look(request, now)
         while True:
@@ -510,6 +520,8 @@ cdef class Executor(Advanceable):
     cdef int look(self, Request request, double now) except -1:
         error = self.error_of(request, now)
         if error is not None and request.phase != DONE:
+            if not request.waiters:
+                self.health.park_if_exiting()
             self.health.raised = True
             raise error
         return 0
@@ -517,6 +529,10 @@ cdef class Executor(Advanceable):
     cdef object error_of(self, Request request, double now):
         """None unless the request can never finish: at a fault, a peer's exit, or its deadline."""
         cdef double overdue = request.overdue(now) if now else 0
+        if self.health.state == OPEN and (
+            request.phase == DONE or self.health.closer not in (NULL, this_thread())
+        ):
+            return None
         if self.health.state != OPEN or self.health.peers_left or overdue:
             return self.health.check(request.calls(), overdue)
 
@@ -564,13 +580,14 @@ cdef class Executor(Advanceable):
         self.active, self.spare_collective, self.spare_messages = 0, None, None
         return dropped
 
-    def drain(self, timeout=None):
-        """Wait on the host for every queued request, all within one `timeout` if it is given."""
+    def drain(self, timeout=None, leave_out=()):
+        """Wait on the host for the queued requests, all within one `timeout` if it is given."""
         cdef Request request
-        cdef double start = clock_now()
-        self.check_open()
+        cdef double start = running_time(clock_now())
+        if self.health.state != OPEN:
+            self.check_open()
         for request in self.unfinished():
-            if request not in self.unqueued and request.phase != DONE:
+            if request.phase != DONE and not (request in self.unqueued or request in leave_out):
                 if timeout is not None:
                     request.limit, request.since = timeout, start
                 self.wait(request, DONE)

@@ -1,8 +1,8 @@
 """Finds the plugin that can adopt another library's group, and bounds that group's gather."""
 
-import time
 from collections.abc import Callable
 
+from anycomm._core import clock
 from anycomm._errors import CommTimeoutError
 from anycomm._runtime.workers import Workers
 from anycomm.plugin import Adoption
@@ -22,7 +22,7 @@ def adoption_of(obj: object) -> Adoption:
 
 def within(timeout: float, adoption: Adoption) -> Callable[[bytes], list[bytes]]:
     """The group's all_gather with a deadline. It runs on a thread, so that Ctrl-C works too."""
-    deadline = time.monotonic() + timeout
+    deadline = clock.now() + timeout
 
     def all_gather(data: bytes) -> list[bytes]:
         rows: list[bytes] = []
@@ -30,7 +30,7 @@ def within(timeout: float, adoption: Adoption) -> Callable[[bytes], list[bytes]]
         finished = workers.start([(None, lambda: rows.extend(adoption.all_gather(data)), ())])
         workers.stop(0)
         while not finished.wait(0.05):
-            if time.monotonic() > deadline:
+            if clock.now() > deadline:
                 raise CommTimeoutError(
                     f"rank {adoption.rank} timed out after {timeout:g} s in adopt; every member "
                     "of the group must call it, and its library doesn't say which did not",

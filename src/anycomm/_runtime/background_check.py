@@ -11,6 +11,7 @@ from anycomm._runtime.health import GroupHealth
 from anycomm.plugin import Backend
 
 MOST_CALLS = 1 << 16
+MOST_BACKLOG = 1 << 20  # bytes
 
 
 class HubChecker(BackgroundChecker):
@@ -34,6 +35,8 @@ class HubChecker(BackgroundChecker):
                     packed = binascii.b2a_base64(call_log.signatures(some)).decode()
                     message = {"t": "log", "group": group.key, "lane": lane, "signatures": packed}
                     group.job.send(message)
+            control = group.job.control
+            self.backlogged = control is not None and control.backlog > MOST_BACKLOG
 
     def wait(self, call: Call, seconds: float) -> None:
         with self._group.news:
@@ -48,6 +51,9 @@ class HubChecker(BackgroundChecker):
         while sent and sent[0][-1].number < count:
             sent.popleft()
 
-    def unverified(self, lane: int) -> list[Call]:
+    def unverified(self) -> list[Call]:
         with self._lock:
-            return [call for some in self._sent.get(lane, ()) for call in some] + self.unsent
+            # The monitor thread removes from a deque without the lock, so this reads a copy.
+            batches = [some for sent in self._sent.values() for some in sent.copy()]
+            calls = [call for some in (*batches, self.unsent) for call in some]
+        return [call for call in calls if call.number >= self.verified.get(call.lane, 0)]

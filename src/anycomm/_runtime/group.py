@@ -41,8 +41,6 @@ class Group(GroupHealth):
         self.framework: str | None = None
         """The array framework that allocates memory on `device`."""
         self.check_setting: bool | None = None
-        self.closing = False  # by the thread that closes
-        self._replies: list[Message] = []  # appended by the monitor thread, taken by the caller
 
     @property
     def collectives(self) -> int:
@@ -53,16 +51,19 @@ class Group(GroupHealth):
 
     # Asking the hub
 
-    def begin(self, call: Call | str, timeout: float | None = None) -> Procedure:
+    def begin(self, call: Call | str, timeout: float | None = None, since: float = 0) -> Procedure:
         """The context of a call that runs in plain Python."""
-        self.procedure = Procedure(self.executor, call, timeout)
+        self.procedure = Procedure(self.executor, call, timeout, since)
         return self.procedure
 
     def ask(self, message: Message) -> Message:
         """Wait, within the current procedure, for the hub's reply."""
         self.job.send({**message, "group": self.key})
-        self.procedure.wait_for(_Reply(self, lambda: self._replies))
-        return self._replies.pop()
+        self.await_reply()
+        return self.replies.pop()
+
+    def await_reply(self) -> None:
+        self.procedure.wait_for(_Reply(self, lambda: self.replies))
 
     def gather(self, value: str) -> list[str]:
         if self.size == 1:
@@ -85,11 +86,22 @@ class Group(GroupHealth):
                     self.departed[closing["rank"]] = (closing["collectives"], sent, received)
                 self.peers_left = True
             else:
-                self._replies.append(message)
+                self.replies.append(message)
             self.news.notify_all()
 
     def unfinished_calls(self) -> list[Call]:
         return [call for request in self.executor.unfinished() for call in request.calls()]
+
+    def unverified_results(self) -> list[Call]:
+        checker = self.executor.checker
+        if not isinstance(checker, HubChecker):
+            return []
+        unfinished = {*self.unfinished_calls(), *(call for call, _ in self.dropped)}
+        return [
+            call
+            for call in checker.unverified()
+            if not (call.sending or call.refusal or call in unfinished)
+        ]
 
     def waiting(self) -> Message | None:
         """What this rank is waiting for, if anything. A close that drains waits for its work."""
@@ -104,7 +116,7 @@ class Group(GroupHealth):
         if isinstance(checker, HubChecker):
             collective = lane == Lane.COLLECTIVES
             early = checker.holds_collectives if collective else checker.holds_messages
-            kept = checker.unverified(lane)
+            kept = checker.unverified()
         for call in (*self.unfinished_calls(), *kept, *call_log.recent()):
             if (call.group, call.lane, call.number) == (self.id, lane, number):
                 return {

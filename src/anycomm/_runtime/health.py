@@ -1,25 +1,28 @@
 """Deadlines and failure state of one communicator."""
 
-import contextlib
 import os
+import posix
 import threading
 import time
 
 from anycomm import _errors
-from anycomm._control.faults import Fault, name_ranks
+from anycomm._control.faults import HUB, Fault, name_ranks
 from anycomm._control.protocol import Message
+from anycomm._core import clock
 from anycomm._core.call_log import Call, CallLog, Lane
 from anycomm._core.checker import CallsDiffer
 from anycomm._core.drivers import Driver
 from anycomm._core.health import Health, State
 from anycomm._core.request import Executor
 from anycomm._errors import MOST_TEXT, CommError, is_interruption, traceback_of
-from anycomm._runtime import dump
+from anycomm._runtime import descriptors, dump
 from anycomm._runtime.monitor import Job
 
 ECHO_SECONDS = 1.0
+ABORTER = "anycomm-abort"  # the name of the threads that abort backends
+CLOSED = Fault("closed", [], "this communicator is closed")
 
-abandoned: list[object] = []
+_never_freed: list[object] = []
 """Failed requests. A library or a peer may still write to their arrays, so none is ever freed."""
 
 
@@ -59,13 +62,21 @@ class GroupHealth(Health):
         self._stuck_since = 0.0
         # Set once, by any thread. Repeating that is harmless.
         self.expired = False
-        self.dropped_work = False
-        self._aborter: threading.Thread | None = None  # under `news`
+        self.dropped: list[tuple[Call, bool]] = []
+        """The calls that never finished, each with whether it was blocking."""
+        self.abandons_work = False
+        """All ranks closed in good order, but work was left that nobody needs."""
+        self.replies: list[Message] = []
+        """The hub's. The monitor thread appends, and the thread that asked takes."""
+        self._aborters: list[threading.Thread] = []  # under `news`
 
     def describe(self, call: Call) -> str:
         number = f"call {call.number + 1} " if call.lane == Lane.COLLECTIVES else ""
         among = f" among {name_ranks(self.members)}" if self.size < self.job.size else ""
-        return f"{number}{call.describe(self.members)}{among}"
+        text = call.describe(self.members)
+        if call.name == "init" and self.key:  # a child starts as the first communicator did
+            text = text.replace("init", "split", 1)
+        return f"{number}{text}{among}"
 
     def describe_wait(self, calls: list[Call]) -> Message:
         """For the hub: the calls that this rank can't get past."""
@@ -81,7 +92,8 @@ class GroupHealth(Health):
         """The error of calls that will never finish. `overdue` is a time limit that has passed."""
         self._notice(calls, overdue)
         if overdue and calls:
-            self._await_fault()
+            with self.news:
+                self.news.wait_for(lambda: not self.awaits_verdict())
         return None if self.state == State.OPEN else self.error(calls[0] if calls else None)
 
     def _notice(self, calls: list[Call], overdue: float) -> None:
@@ -89,13 +101,23 @@ class GroupHealth(Health):
             self._notice_departure(calls)
         if self.state == State.OPEN and overdue and calls and not self.expired:
             self.expired = True
-            wait, ranks = self.describe_wait(calls), self.job.beside_hub()
-            text = (
-                f"rank {self.job.rank} timed out after {overdue:g} s in {wait['text']}, "
-                f"and has no answer from the host of {name_ranks(ranks)}"
-            )
+            wait = self.describe_wait(calls)
+            text = f"rank {self.job.rank} timed out after {overdue:g} s in {wait['text']}"
+            fallback = Fault("timeout", [self.job.rank], text)
+            if self.job.control:
+                text += f", and has no answer from {HUB}. The hub is stopped"
+                fallback = self.job.hub_fault("timeout", text)
             question = {"t": "timeout", "wait": wait, "seconds": overdue, "members": self.members}
-            self.job.ask_for_verdict(self, question, Fault("timeout", ranks, text))
+            question["may_leave"] = wait["name"] == "close" and not self.unverified_results()
+            self.job.ask_for_verdict(self, question, fallback)
+
+    def unverified_results(self) -> list[Call]:
+        """Calls that have given a result, though the other ranks' may yet prove to differ."""
+        raise NotImplementedError
+
+    def awaits_verdict(self) -> bool:
+        """A close that has timed out may be answered with leave to go, and not with a fault."""
+        return self.fault is None and not (self.replies and self.replies[-1]["t"] == "closed")
 
     def _notice_departure(self, calls: list[Call]) -> None:
         departed = dict(self.departed)
@@ -122,7 +144,7 @@ class GroupHealth(Health):
         """The monitor's regular look, which also minds a thread that is stuck in the library."""
         self.executor.checker.flush()
         self._report_unexplained()
-        request, fault, now = self.inside, self.fault, time.monotonic()
+        request, fault, now = self.inside, self.fault, clock.now()
         calls = [] if request is None else request.calls()
         if request is None or not calls:
             self._stuck_since = 0.0
@@ -138,7 +160,7 @@ class GroupHealth(Health):
                 f"because {self.name} can't be interrupted in {self.describe(calls[0])}"
             )
             dump.write(self.job, "before it was ended")
-            os._exit(1)
+            posix._exit(1)  # in a forked rank, `os._exit` is anycomm's own
         elif any(driver.abort_wakes_callers for driver in self.drivers):
             self._abort_backends()
 
@@ -146,7 +168,7 @@ class GroupHealth(Health):
 
     def fail(self, fault: Fault, regardless: bool = False) -> None:
         """Break the communicator, if the fault concerns one of its ranks."""
-        if not regardless and set(fault.ranks).isdisjoint(self.members):
+        if not regardless and fault.ranks and set(fault.ranks).isdisjoint(self.members):
             return
         with self.news:
             if not self.set_fault(fault):
@@ -158,6 +180,7 @@ class GroupHealth(Health):
 
     def abort(self, text: str, kind: str = "remote") -> None:
         if self.fault is None:
+            self.executor.checker.flush()  # or the others could not verify the calls made so far
             fault = Fault(kind, [self.job.rank], text[-MOST_TEXT:])
             self.job.report(fault)
             self.fail(fault)  # in case an earlier report of it was cut short
@@ -168,14 +191,14 @@ class GroupHealth(Health):
             self.abort(f"rank {self.job.rank} was interrupted in a call, and again as it said so")
 
     def error(self, call: Call | None = None) -> CommError:
-        """What a call on this communicator raises, now that it is not open."""
-        while self.fault is None:
+        """What a call on this communicator raises, now that it is broken, closing or closed."""
+        while self.fault is None and self.state != State.OPEN:
             self._report_unexplained()
             self._await_fault(0.05)
-        fault = self.fault
+        fault = self.fault or CLOSED
         ranks = [rank for rank, member in enumerate(self.members) if member in fault.ranks]
         text = fault.text
-        if call is not None and call.describe(self.members) not in text:
+        if call is not None and call.describe(self.members).removeprefix("init") not in text:
             text += f"\n  seen by rank {self.job.rank} in {self.describe(call)}"
         if ranks and self.members != list(range(self.job.size)):
             text += f"\n  (ranks are the job's; in this communicator, {name_ranks(ranks)} at fault)"
@@ -201,7 +224,8 @@ class GroupHealth(Health):
             return explained
         # A library's error is often the echo of a peer's failure, of which the hub will tell.
         if self.size == 1 or not self._await_fault(ECHO_SECONDS):
-            self.abort(f"{self.name} failed on {where}:\n{traceback_of(error)}", "backend")
+            cause = f" {shortage.strerror}" if (shortage := descriptors.shortage()) else ""
+            self.abort(f"{self.name} failed on {where}:{cause}\n{traceback_of(error)}", "backend")
         explained = self.error(call)
         explained.__cause__ = error
         return explained
@@ -228,38 +252,44 @@ class GroupHealth(Health):
     def release(self) -> None:
         """The communicator is broken or closed, and the last thread has left it."""
         for request in self.executor.drop_requests():
-            calls = request.calls()
-            self.dropped_work |= not request.blocking and not (calls and calls[0].refusal)
+            self.dropped += [(call, request.blocking) for call in request.calls()]
             if request.exposed:
-                abandoned.append(request)
+                _never_freed.append(request)
         self.executor.checker.release()
         self._abort_backends()
 
     def _abort_backends(self) -> None:
-        def abort() -> None:
-            for driver in self.drivers:
+        """On other threads, since aborting may block, and this may be the monitor thread."""
+
+        def abort(*drivers: Driver) -> None:
+            for driver in drivers:
                 try:
-                    driver.end(orderly=False)
+                    driver.abandon() if self.abandons_work else driver.end(orderly=False)
                 except Exception as error:
                     dump.say(f"anycomm: {self.name} failed to abort: {error!r}")
 
         with self.news:
-            if self._aborter is None and any(driver.backend is not None for driver in self.drivers):
-                # Aborting may block, and this may be the monitor thread.
-                self._aborter = threading.Thread(target=abort, daemon=True)
+            drivers = [driver for driver in self.drivers if driver.backend is not None]
+            if self._aborters or not drivers:
+                return
+            # An abort waits for the device, where the other channel's kernel may be stuck.
+            on_streams = drivers[0].stream_ordered
+            for some in [[driver] for driver in drivers] if on_streams else [drivers]:
+                thread = threading.Thread(target=abort, args=some, name=ABORTER, daemon=True)
+                self._aborters.append(thread)
                 try:
-                    self._aborter.start()
-                except RuntimeError:  # no thread can start once the interpreter is exiting
-                    self._aborter.run()
+                    thread.start()
+                except RuntimeError:  # Python 3.12 starts no thread at exit
+                    if not on_streams:  # the driver stops a process's kernels when it ends
+                        thread.run()
 
     def await_release(self, seconds: float) -> None:
         """Give the other threads time to leave a broken communicator, and its backends to abort."""
-        deadline = time.monotonic() + seconds
-        while self.users and time.monotonic() < deadline:
+        deadline = clock.now() + seconds
+        while self.users and clock.now() < deadline:
             time.sleep(0.001)
         self.release_unless_used()
         with self.news:
-            aborter = self._aborter
-        if aborter:
-            with contextlib.suppress(RuntimeError):  # it ran on the thread that made it
-                aborter.join(max(deadline - time.monotonic(), 0))
+            aborters = self._aborters.copy()
+        for thread in filter(threading.Thread.is_alive, aborters):
+            thread.join(max(deadline - clock.now(), 0))

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 from anycomm._control import hub_lease, protocol
 from anycomm._control.client import Client
-from anycomm._control.faults import Fault, name_ranks
-from anycomm._core import call_log
+from anycomm._control.faults import HUB, Fault, name_ranks
+from anycomm._core import call_log, clock
 from anycomm._runtime import dump
 
 if TYPE_CHECKING:
     from anycomm._runtime.group import Group
     from anycomm._runtime.health import GroupHealth
 
-TICK_SECONDS = 0.2
+TICK_SECONDS = clock.LOOK_SECONDS
 VERDICT_SECONDS = 2.0
 """How long the hub gets to diagnose a fault before this rank reports its own account."""
 REAP_SECONDS = 0.5
@@ -120,13 +120,14 @@ class Job:
             self.apply(fallback)
             return
         self.control.send({**question, "group": group.key})
-        self._fallbacks.append((time.monotonic() + VERDICT_SECONDS, group, fallback))
+        self._fallbacks.append((clock.now() + VERDICT_SECONDS, group, fallback))
 
-    def beside_hub(self) -> list[int]:
-        """The ranks to name when the hub is out of reach."""
+    def hub_fault(self, kind: str, text: str) -> Fault:
+        """The hub is out of reach. From another host, that may be because its whole host is."""
         if self.hosts[0] == self.hosts[self.rank]:
-            return [0]
-        return [rank for rank, host in enumerate(self.hosts) if host == self.hosts[0]]
+            return Fault(kind, [], text)
+        ranks = [rank for rank, host in enumerate(self.hosts) if host == self.hosts[0]]
+        return Fault(kind, ranks, f"{text}, or the host of {name_ranks(ranks)} can't be reached")
 
     def forget(self) -> None:
         """In a forked child: close the inherited socket, or it would hide the parent's death."""
@@ -137,26 +138,25 @@ class Job:
     def _run(self) -> None:
         control = self.control
         assert control
-        connected, due = True, time.monotonic() + TICK_SECONDS
+        connected, due = True, clock.now() + TICK_SECONDS
         while not self._leaving:
             try:
                 if not connected:
                     time.sleep(TICK_SECONDS)
-                elif message := control.receive(due - time.monotonic()):
+                elif message := control.receive(due - clock.now()):
                     self._receive(message)
             except (OSError, protocol.WireError) as error:
                 connected = False
                 if not self._leaving:
                     self._lose_hub(error)
-            if time.monotonic() >= due:
-                due = time.monotonic() + TICK_SECONDS
+            if clock.now() >= due:
+                due = clock.now() + TICK_SECONDS
                 self._tick()
         control.sock.close()
 
     def _lose_hub(self, error: Exception) -> None:
-        ranks = self.beside_hub()
-        text = f"{name_ranks(ranks)} can't be reached: the control connection was lost ({error})"
-        fault = Fault("lost", ranks, text)
+        text = f"rank {self.rank} lost its connection to {HUB} ({error}). The hub has ended"
+        fault = self.hub_fault("lost", text)
         self.apply(fault)
         for group in list(self.groups.values()):  # none of them can be watched any more
             group.fail(fault, regardless=True)
@@ -164,9 +164,9 @@ class Job:
     def _tick(self) -> None:
         for group in list(self.groups.values()):
             group.watch()
-        while self._fallbacks and self._fallbacks[0][0] <= time.monotonic():
+        while self._fallbacks and self._fallbacks[0][0] <= clock.now():
             _, asker, fault = self._fallbacks.pop(0)
-            if asker.fault is None:
+            if asker.awaits_verdict():
                 self.report(fault)
                 asker.fail(fault, regardless=True)
         if (latest := call_log.recent(1)) != self._reported:

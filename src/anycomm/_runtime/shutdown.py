@@ -1,91 +1,175 @@
-"""How communicators end: by `close`, by an exception, at exit, and in a forked child."""
+"""How a communicator closes."""
 
-import atexit
-import contextlib
-import ctypes
-import functools
-import os
-import signal
-import sys
 import threading
-from types import TracebackType
 
-from anycomm._control.faults import Fault
-from anycomm._core import progress
+from anycomm._control.faults import name_ranks
+from anycomm._core import clock
+from anycomm._core.call_log import Call, Lane
 from anycomm._core.health import State
+from anycomm._core.request import Request
 from anycomm._errors import CommError, CommTimeoutError, traceback_of
 from anycomm._runtime import dump
 from anycomm._runtime.group import Group
-from anycomm._runtime.monitor import jobs
+from anycomm._runtime.health import CLOSED
 
 ABORT_SECONDS = 5.0
+VERIFY_SECONDS = 0.5
+"""How long the hub gets to verify the calls that were made before a failure."""
 
 
-@functools.cache
-def identity() -> str:
-    """Tells this process from every other, on any host."""
-    return os.urandom(6).hex()
+class Closing:
+    """The steps of one close. At exit, every communicator takes a step before any takes the next.
 
+    Work that nobody needs is abandoned: what a daemon thread is waiting for and, at exit, receives.
+    It may still finish while the other ranks are awaited, but is no reason to wait or to fail.
+    """
 
-def _groups() -> list[Group]:
-    """The open ones, newest first, which is the same order on every rank."""
-    groups = [group for job in jobs for group in list(job.groups.values())]
-    return sorted(groups, key=lambda group: -group.id)
+    def __init__(self, group: Group, timeout: float | None = None, exiting: bool = False) -> None:
+        self.group, self._timeout, self._exiting = group, timeout, exiting
+        self._began, self._known = clock.now(), group.raised
+        self._failure: BaseException | None = None
+        self._settled = False  # whatever fails from then on is this rank's own backend
+        self.spoilt = False
+        """Work of this rank's was lost, or its results can't be trusted."""
+        self._check_no_thread_is_calling()
+        group.start_closing(exiting)
+        self._abandoned = {each for each in group.executor.unfinished() if self._is_unneeded(each)}
+        self._abandoned_calls = {call for request in self._abandoned for call in request.calls()}
+        if group.state == State.OPEN and group.size > 1:
+            self._announce()
 
-
-def _announce(group: Group) -> None:
-    """Say how far this rank got, so that no peer waits for more."""
-    if not group.closing and group.state == State.OPEN and group.size > 1:
-        group.executor.checker.flush()
-        counts = {"collectives": group.collectives, "messages": group.executor.log.message_counts()}
-        group.job.send({"t": "closing", "group": group.key, "rank": group.rank, **counts})
-    group.closing = True
-
-
-def close(group: Group, timeout: float | None) -> None:
-    if group.state == State.CLOSED:
-        return
-    known = group.raised
-    failure: BaseException | None = None
-    settled = False
-    if group.state == State.OPEN:
-        for request in group.executor.unfinished():
-            if request.blocking and (calls := request.calls()):
+    def _check_no_thread_is_calling(self) -> None:
+        group = self.group
+        for request in group.executor.unfinished() if group.state == State.OPEN else ():
+            if request.blocking and not self._is_unneeded(request) and (calls := request.calls()):
                 raise RuntimeError(
                     f"another thread is in {group.describe(calls[0])}; close once it has returned"
                 )
+
+    def _is_unneeded(self, request: Request) -> bool:
+        if self._exiting:  # only daemon threads are left
+            return request.blocking or bool(request.thread) or all(map(_receives, request.calls()))
+        others = (each for each in threading.enumerate() if each is not threading.current_thread())
+        return any(each.ident == request.thread and each.daemon for each in others)
+
+    def _announce(self) -> None:
+        """Say how far this rank got, so that no peer waits for more."""
+        group = self.group
+        group.executor.checker.flush()
+        counts = {
+            "collectives": group.collectives,
+            "abandoned": sum(call.lane == Lane.COLLECTIVES for call in self._abandoned_calls),
+            "messages": group.executor.log.message_counts(),
+        }
+        group.job.send({"t": "closing", "group": group.key, "rank": group.rank, **counts})
+
+    def finish_work(self) -> None:
+        group = self.group
+        if group.state != State.OPEN:
+            return
         try:
-            with group.begin("close", timeout) as procedure:
-                _announce(group)
-                group.executor.drain(group.timeout if timeout is None else timeout)
+            with group.begin("close", self._timeout):
+                group.executor.drain(self._timeout or group.timeout, self._abandoned)
                 if group.size > 1:
-                    group.ask({"t": "closed"})
-                with procedure.exclusive(), procedure.in_library():
-                    settled = True
-                    for driver in group.drivers:
-                        driver.end(orderly=True)
+                    group.job.send({"t": "closed", "group": group.key})
         except BaseException as error:
-            failure = error
-    if group.state != State.OPEN:
+            self._failure = error
+
+    def end(self) -> None:
+        """Wait for the other ranks, and release the backends. Raises what the program must know."""
+        group, absent = self.group, []
+        try:
+            if group.state == State.OPEN:
+                with group.begin("close", self._timeout, self._began):
+                    if group.size > 1:
+                        group.await_reply()
+                        absent = group.replies[-1].get("absent", [])
+                self._end_backends()
+        except BaseException as error:
+            self._failure = error
+        failure = self._failure
+        if group.state != State.OPEN and not self._settled:
+            failure = self._after_fault()
+        group.set_closed(CLOSED)
+        if group.abandons_work:
+            group.await_release(ABORT_SECONDS)
+        group.job.remove(group)
+        if failure is not None:
+            raise failure
+        if absent:
+            self._report_absent(absent)
+
+    def _end_backends(self) -> None:
+        group = self.group
+        if group.users or group.executor.unfinished():
+            self._settled = group.abandons_work = True  # the last thread to leave ends them
+            return
+        with group.begin("close") as procedure, procedure.exclusive(), procedure.in_library():
+            self._settled = True
+            for driver in group.drivers:
+                driver.end(orderly=True)
+
+    def _report_absent(self, absent: list[int]) -> None:
+        """They may be healthy and busy, and this rank needs nothing more of them."""
+        group = self.group
+        text = (
+            f"rank {group.job.rank} closed its communicator without {name_ranks(absent)}, "
+            f"having waited {self._timeout or group.timeout:g} s"
+        )
+        if self._timeout is not None:
+            raise CommTimeoutError(text, map(group.members.index, absent))
+        dump.say(f"anycomm: {text}")
+
+    def _after_fault(self) -> BaseException | None:
+        """A peer's failure is not this rank's to raise, unless it leaves its calls in doubt."""
+        group, failure = self.group, self._failure
         reported = group.error()
         group.await_release(ABORT_SECONDS)
+        if not isinstance(failure, CommError) and (failure is not None or self._known):
+            return failure
         fault = group.fault
         assert fault
-        # A peer's failure is not this rank's to raise, unless it leaves this rank's calls in doubt.
         blameless = fault.ranks != [group.job.rank] or fault.kind != "remote"
-        doubt = group.dropped_work or (fault.unsettled and blameless)
-        if not settled and isinstance(failure, CommError) and not (doubt or group.expired):
-            failure = None
-        elif not settled and failure is None and doubt and not known:
-            failure = reported
-    group.set_closed(Fault("closed", [], "this communicator is closed"))
-    group.job.remove(group)
-    if failure is not None:
-        raise failure
+        self.spoilt = any(self._was_needed(*each) for each in group.dropped)
+        if fault.unsettled:
+            self.spoilt |= blameless
+        elif unverified := self._await_verification():
+            self.spoilt = True
+            return _with_doubt(failure or reported, group, unverified[0])
+        return failure or reported if self.spoilt or (failure and group.expired) else None
+
+    def _was_needed(self, call: Call, blocking: bool) -> bool:
+        if blocking or call.refusal or call in self._abandoned_calls:
+            return False
+        return not (self._exiting and _receives(call))
+
+    def _await_verification(self) -> list[Call]:
+        group = self.group
+        group.executor.checker.flush()
+        with group.news:
+            group.news.wait_for(lambda: not group.unverified_results(), VERIFY_SECONDS)
+        return group.unverified_results()
 
 
-def _blame(group: Group, error: BaseException) -> None:
-    group.abort(f"rank {group.job.rank} raised an exception:\n{traceback_of(error)}")
+def _receives(call: Call) -> bool:
+    return call.peer >= 0 and not call.sending
+
+
+def _with_doubt(error: CommError, group: Group, first: Call) -> CommError:
+    doubt = f"results since {group.describe(first)} could not be verified, and may be wrong"
+    return type(error)(f"{error}\n  rank {group.job.rank}'s {doubt}", error.ranks)
+
+
+def close(group: Group, timeout: float | None) -> None:
+    if group.state != State.CLOSED:
+        closing = Closing(group, timeout)
+        closing.finish_work()
+        closing.end()
+
+
+def blame(group: Group, what: str) -> None:
+    """`what` completes "rank 3 ...". The other ranks raise it, and this one needn't be told."""
+    group.abort(f"rank {group.job.rank} {what}")
     group.raised = True
 
 
@@ -95,73 +179,5 @@ def leave(group: Group, error: BaseException | None) -> None:
     if error is not None and not quiet and not isinstance(error, GeneratorExit):
         if isinstance(error, CommError) and group.state == State.BROKEN:
             dump.attach(group.job, error)
-        _blame(group, error)
+        blame(group, f"raised an exception:\n{traceback_of(error)}")
     close(group, None)
-
-
-def _at_exit() -> None:
-    groups = _groups()
-    for group in groups:
-        _announce(group)
-    failed = False
-    for group in groups:
-        try:
-            close(group, None)
-        except (CommError, RuntimeError) as error:
-            dump.say(f"anycomm.{type(error).__name__} at exit: {error}")
-            # A peer that is merely slow to finish has spoilt nothing of this rank's.
-            failed |= not isinstance(error, CommTimeoutError) or group.dropped_work
-    if failed:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        os._exit(1)  # an exit handler has no other way to set the status
-
-
-def _in_child() -> None:
-    for group in _groups():
-        text = "this communicator belongs to the parent process; a forked child can't use it"
-        group.set_closed(Fault("closed", [], text), inherited=True)
-        group.news = threading.Condition()  # another thread may have held the parent's
-        # Destructors here would close the parent's connections, or join threads that are gone.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
-    for job in jobs:
-        job.forget()
-    jobs.clear()
-    identity.cache_clear()
-    progress.forget()
-
-
-def _dump_all(signum: int, frame: object) -> None:
-    for job in jobs:
-        if job.control:
-            job.dump_requested = True
-        else:
-            dump.write(job, "on request")
-
-
-@functools.cache
-def install() -> None:
-    previous = sys.excepthook
-
-    def excepthook(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        if not hasattr(sys, "ps1"):  # at a prompt the program goes on
-            if isinstance(error, CommError) and jobs:
-                dump.attach(jobs[-1], error)
-            for group in _groups():
-                _blame(group, error)
-        previous(kind, error, traceback)
-
-    sys.excepthook = excepthook
-    os.register_at_fork(after_in_child=_in_child)
-    if signal.getsignal(signal.SIGUSR2) == signal.SIG_DFL:
-        with contextlib.suppress(ValueError):  # only the main thread may
-            signal.signal(signal.SIGUSR2, _dump_all)
-
-
-def close_at_exit() -> None:
-    """Registered anew for each backend, so that it runs before that library's own handlers."""
-    atexit.unregister(_at_exit)
-    atexit.register(_at_exit)

@@ -22,7 +22,14 @@ from anycomm._core.drivers import Driver, StreamDriver, WorkerDriver
 from anycomm._core.shared_check import SharedChecker
 from anycomm._launch.detect import detect
 from anycomm._objects.transfer import ObjectCalls
-from anycomm._runtime import backend_choice, device_choice, shutdown
+from anycomm._runtime import (
+    backend_choice,
+    descriptors,
+    device_choice,
+    exit_handlers,
+    process,
+    shutdown,
+)
 from anycomm._runtime.adoption import adoption_of
 from anycomm._runtime.background_check import HubChecker
 from anycomm._runtime.bootstrap import GroupBootstrap
@@ -117,10 +124,11 @@ def _starting(group: Group) -> Iterator[None]:
         raise
 
 
+@exit_handlers.deferring()
 def _start(settings: Settings, adoption: Adoption | None) -> Communicator:
     settings = settings.checked()
     found = detect() if adoption is None else _detect_leniently()
-    shutdown.install()
+    process.install(alone=(adoption or found).size == 1)
     job = join(found, adoption, settings.timeout)
     group = Group(job, 0, list(range(job.size)), settings.timeout)
     group.name, group.check_setting = settings.backend or "anycomm", settings.check
@@ -132,9 +140,8 @@ def _start(settings: Settings, adoption: Adoption | None) -> Communicator:
         wanted = settings.device or (info.memory[0] if settings.backend else "cpu")
         if wanted != "cpu":
             device_choice.bind(group, wanted, kind.arrays, exclusive="cpu" not in info.memory)
-        _connect(group, lambda bootstrap, _: kind(job.rank, job.size, group.device, bootstrap))
+        _connect(group, kind, lambda boot, _: kind(job.rank, job.size, group.device, boot))
     job.identities = identities
-    shutdown.close_at_exit()
     return _communicator(group)
 
 
@@ -164,13 +171,18 @@ def _introduce(group: Group, settings: Settings, found: Launch) -> list[str]:
         calls = ", ".join(f"{name_ranks(ranks)} init({text})" for text, ranks in askers.items())
         job.report(Fault("mismatch", group.members, f"init differs: {calls}"))
         raise group.error()
-    return group.gather(shutdown.identity())
+    return group.gather(process.identity())
 
 
-def _connect(group: Group, make: Callable[[GroupBootstrap, int], Backend | None]) -> None:
+def _connect(
+    group: Group, kind: type[Backend], make: Callable[[GroupBootstrap, int], Backend | None]
+) -> None:
     """Build the channels for messages and for collectives, and choose the drivers and checker."""
     bootstrap = GroupBootstrap(group)
     for channel in range(2):
+        # Gloo connects to every rank, and aborts the process if it runs out of descriptors there.
+        if shortage := descriptors.shortage(descriptors.SPARE + group.size * kind.blocking):
+            raise shortage
         with group.procedure.in_library():
             backend = make(bootstrap, channel)
         assert backend is not None, "split gave no backend for a color"
@@ -234,5 +246,5 @@ def _child(parent: Group, ranks: list[int], first_key: int) -> Communicator:
         return parent.drivers[channel].backend.split(color, child.rank, child.size, bootstrap)
 
     with _starting(child):
-        _connect(child, make)
+        _connect(child, type(parent.drivers[0].backend), make)
     return _communicator(child)

@@ -115,7 +115,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
     def shutdown(self) -> None:
         try:
             self.communicator.close()
-        except anycomm.CommTimeoutError as error:  # torch lets one rank outlast the others
+        except anycomm.CommTimeoutError as error:  # torch doesn't wait for work in flight
             warnings.warn(f"destroy_process_group stopped waiting: {error}", stacklevel=3)
 
     def abort(self) -> None:

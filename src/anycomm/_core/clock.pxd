@@ -1,0 +1,1 @@
+cdef double running_time(double now) noexcept

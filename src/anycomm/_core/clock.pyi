@@ -1,0 +1,3 @@
+LOOK_SECONDS: float
+
+def now() -> float: ...

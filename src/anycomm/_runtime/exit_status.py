@@ -1,0 +1,63 @@
+"""The status with which the process is exiting, which Python doesn't tell an exit handler.
+
+A failing rank must not wait for the others as a healthy one does.
+"""
+
+import ctypes
+import functools
+import gc
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+_requested: int | None = None
+
+
+def current() -> int:
+    if _requested is not None:
+        return _requested
+    return 1 if uncaught() else 0
+
+
+def uncaught() -> BaseException | None:
+    """The exception that has ended the program. Prompts and pytest note theirs there too."""
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback is None or traceback.tb_frame.f_back is not None or hasattr(sys, "ps1"):
+        return None
+    return sys.last_value
+
+
+@functools.cache
+def watch() -> None:
+    """No hook sees the SystemExit that ends a program, but the interpreter asks for its `code`.
+
+    It alone does that with no Python frame on the stack. The attribute otherwise acts as before.
+    """
+    slot = vars(SystemExit)["code"]
+
+    def get_code(error: SystemExit) -> object:
+        global _requested
+        code = slot.__get__(error)
+        if sys._getframe().f_back is None and threading.current_thread() is threading.main_thread():
+            _requested = code & 0xFF if isinstance(code, int) else int(code is not None)
+        return code
+
+    (attributes,) = gc.get_referents(vars(SystemExit))
+    attributes["code"] = property(get_code, slot.__set__, slot.__delete__, slot.__doc__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+    if sys.version_info < (3, 12):
+        sys.exit = _raising_an_instance(sys.exit)
+
+
+def _raising_an_instance(exit: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
+    """In Python 3.11, `sys.exit` makes no exception object unless something catches it."""
+
+    @functools.wraps(exit)
+    def wrapper(status: object = None, /) -> NoReturn:
+        try:
+            exit(status)
+        except SystemExit:
+            raise
+
+    return wrapper
