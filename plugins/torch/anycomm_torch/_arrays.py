@@ -19,6 +19,11 @@ SIGNED = {"uint16": "int16", "uint32": "int32", "uint64": "int64"}
 _KERNELS = {"sum": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.maximum}
 
 _increment_version = torch._C._increment_version
+# A wrapper's own `data_ptr` may give the address of the tensor that it wraps.
+_data_ptr, _is_neg = torch.Tensor.data_ptr, torch.Tensor.is_neg
+
+# A tensor with no memory gives its offset as its address. No offset is this large.
+_BEYOND_OFFSETS = 1 << 36
 
 
 def tensor_of(buffer: Buffer, dtype: str = "uint8") -> Any:
@@ -42,13 +47,14 @@ def _why_unsupported(tensor: Any) -> str | None:
     if tensor.is_meta:
         return "a meta tensor, which has no data; give it a real device first"
     try:
-        if tensor.data_ptr() or not tensor.numel():
+        if _data_ptr(tensor) > tensor.storage_offset() * tensor.itemsize or not tensor.numel():
             return None
     except (RuntimeError, ValueError):
         pass
     return (
         f"this {type(tensor).__name__}, which has no memory of its own; "
-        "pass the plain tensor under it, such as a DTensor's to_local()"
+        "pass the plain tensor under it, such as a DTensor's to_local(), "
+        "and make the call outside vmap and the other transforms"
     )
 
 
@@ -89,8 +95,11 @@ class TorchArrays(ArrayAdapter):
         try:  # fast path: the fewest calls that show that the tensor is ordinary
             if (
                 array.dtype in _REAL
-                and array.data_ptr()
-                and not (array.is_nested or array.is_neg())
+                and (
+                    (address := _data_ptr(array)) > _BEYOND_OFFSETS
+                    or address > 8 * array.storage_offset()
+                )
+                and not (array.is_nested or _is_neg(array))
             ):
                 return array.detach() if array.requires_grad else array
         except (RuntimeError, ValueError):
@@ -119,6 +128,9 @@ class TorchArrays(ArrayAdapter):
             and not array.__dict__
             and _why_unsupported(array) is None
         )
+
+    def as_strided(self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return array.detach().as_strided(shape, strides).detach()  # to autograd, not a view
 
     def device_count(self, kind: str) -> int:
         return int(torch.cuda.device_count()) if kind == "cuda" else 0

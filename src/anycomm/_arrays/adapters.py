@@ -62,8 +62,9 @@ def _classify(array_type: type) -> ArrayKind:
         return None if inherited else getattr(adapter, method)
 
     memory = next((kind for kind in info.memory if kind != "cpu"), None)
-    export, written = override("export"), override("written")
-    return ArrayKind(array_type, info.name, adapter, memory, export, written)
+    export, written, as_strided = map(override, ("export", "written", "as_strided"))
+    unclaimed = info is _NUMPY and array_type is not np.ndarray
+    return ArrayKind(array_type, info.name, adapter, memory, export, written, as_strided, unclaimed)
 
 
 classify_with(_classify)

@@ -6,10 +6,14 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport llabs
 
 from anycomm._core.buffer cimport DTYPE_COUNT, ITEMSIZE
+from anycomm._core.dlpack cimport DLExchange
+from anycomm._core.foreign cimport says_read_only
 from anycomm._core.operations cimport (
     APART, IN_PLACE, ONE_ROW, SAME_ROWS, SCATTER, STACKED, Operation,
 )
-from anycomm._core.view cimport MOST_DIMS, Array, View, describe_plain, empty_like, read
+from anycomm._core.view cimport (
+    MOST_DIMS, Array, View, describe_plain, empty_like, given_layout, read,
+)
 
 import numbers
 import operator
@@ -95,7 +99,7 @@ cdef object source_of(object array, object name, object device, Array *found):
     return view
 
 
-cdef View checked_view(object array, object name, object device):
+cdef inline View checked_view(object array, object name, object device):
     cdef View view
     try:
         view = read(array)
@@ -112,12 +116,26 @@ cdef View checked_view(object array, object name, object device):
 
 cdef object target_of(object array, object name, object device, Array *found):
     """The same for an array that the call writes."""
-    holder = source_of(array, name, device, found)
-    if found.readonly:
-        raise ValueError(f"{name} is read-only, but the result goes there; pass a writable array")
-    if found.span.layout != NULL and overlaps_itself(found):
+    if describe_plain(array, found):
+        if found.readonly:
+            raise read_only_error(array, name)
+        return array
+    cdef View view = checked_view(array, name, device)
+    view.describe(found)
+    if view.readonly or view.kind.ask_before_writing and says_read_only(
+        array, <DLExchange *>view.kind.exchange, view.unflagged and view.device is CPU
+    ):
+        raise read_only_error(array, name)
+    if overlaps_itself(given_layout(view) if view.stands_in else view):
         raise ValueError(f"{name} has elements that share memory, as a broadcast array has")
-    return holder
+    return view
+
+
+cdef object read_only_error(object array, object name):
+    return ValueError(
+        f"{name} is read-only, but the result goes there; pass a writable array, such as a "
+        f"numpy.array() copy of this {type(array).__name__}, or in a reduction pass one as out="
+    )
 
 
 # Shapes
@@ -196,10 +214,12 @@ cdef object overlap_error(a, b):
     )
 
 
-cdef bint overlaps_itself(Array *array) noexcept:
+cdef bint overlaps_itself(View array) noexcept:
     """Whether some axis steps by less than the extent of the axes with smaller steps."""
     cdef int axis, inner
     cdef int64_t extent, step
+    if array.contiguous:
+        return False
     for axis in range(array.ndim):
         extent, step = ITEMSIZE[array.code], llabs(array.strides[axis])
         for inner in range(array.ndim):

@@ -26,6 +26,8 @@ typedef struct DLVersioned {
 
 typedef struct {
     uint32_t major, minor;
-    void *older, *allocate, *export_managed, *import_managed;
+    void *older, *allocate;
+    int (*export_managed)(void *object, DLVersioned **out);
+    void *import_managed;
     int (*describe)(void *object, DLTensor *out);
 } DLExchange;

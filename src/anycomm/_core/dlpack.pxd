@@ -15,10 +15,12 @@ cdef extern from "dlpack.h":
         void (*deleter)(DLManaged *) noexcept
     ctypedef struct DLVersioned:
         uint32_t major
+        void (*deleter)(DLVersioned *) noexcept
         uint64_t flags
         DLTensor tensor
     ctypedef struct DLExchange:
         uint32_t major
+        int (*export_managed)(void *, DLVersioned **) except -1
         int (*describe)(void *, DLTensor *) except -1
 
 cdef enum:
@@ -26,3 +28,4 @@ cdef enum:
     DL_CUDA = 2
     DL_EXTENSION = 12
     DL_READ_ONLY = 1
+    DL_COPIED = 2  # so a write would not reach the array

@@ -24,8 +24,10 @@ cdef struct Array:
 @cython.final
 cdef class ArrayKind:
     cdef readonly object name, adapter, memory
-    cdef object export, written
+    cdef object export, written, as_strided
     cdef void *exchange
+    cdef bint unclaimed  # it is no ndarray itself, and no plugin answers for what it means
+    cdef bint ask_before_writing  # another of its interfaces may call it read-only
 
 
 @cython.final
@@ -34,6 +36,7 @@ cdef class View:
     cdef readonly ArrayKind kind
     cdef readonly int64_t nbytes
     cdef readonly bint contiguous, readonly, stands_in
+    cdef bint unflagged  # it was read from a DLPack capsule that can't say read-only
     cdef object owner
     cdef char *data
     cdef int ndim, code
@@ -52,6 +55,8 @@ cpdef ArrayKind kind_of(object array)
 cdef bint describe_plain(object array, Array *found) noexcept
 cdef View read(object array)
 cpdef View view_of(object array)
+cdef View given_layout(View view)
+cdef void prefer_huge_pages(View view) noexcept
 cdef View empty(object adapter, int ndim, int64_t *dims, int code, object device)
 cdef object empty_like(object holder, int ndim, int64_t *dims, Array *found)
 cpdef int pack(Buffer flat, View view) except -1

@@ -18,6 +18,8 @@ class ArrayKind:
         memory: str | None,
         export: Callable[[Any], Any] | None,
         written: Callable[[Any], None] | None,
+        as_strided: Callable[[Any, tuple[int, ...], tuple[int, ...]], Any] | None,
+        unclaimed: bool,
     ) -> None: ...
 
 @final

@@ -13,7 +13,10 @@ from anycomm._core.buffer cimport (
     BFLOAT16, DL_CODE, DTYPE_COUNT, ITEMSIZE, UINT8, Buffer, code_of, copy, host_buffer,
     unsupported,
 )
-from anycomm._core.dlpack cimport DL_CPU, DL_READ_ONLY, DLExchange, DLManaged, DLTensor, DLVersioned
+from anycomm._core.dlpack cimport (
+    DL_COPIED, DL_CPU, DL_READ_ONLY, DLExchange, DLManaged, DLTensor, DLVersioned,
+)
+from anycomm._core.foreign cimport check_meaning, has_own_interfaces
 
 import numpy as np
 
@@ -47,17 +50,22 @@ cdef ArrayKind NDARRAY = None
 
 @cython.final
 cdef class ArrayKind:
-    """How to read one array type. `export` and `written` are None where they would do nothing."""
+    """How to read one array type. A method that its adapter doesn't override is None here."""
 
-    def __init__(self, array_type, name, adapter, memory, export, written):
+    def __init__(self, array_type, name, adapter, memory, export, written, as_strided, unclaimed):
         self.name, self.adapter, self.memory = name, adapter, memory
-        self.export, self.written = export, written
+        self.export, self.written, self.as_strided = export, written, as_strided
+        self.unclaimed = unclaimed
         capsule = getattr(array_type, "__dlpack_c_exchange_api__", None)
         cdef DLExchange *exchange
         if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
             exchange = <DLExchange *>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
             if exchange.major == 1 and exchange.describe != NULL:
                 self.exchange = exchange
+        # Asking would cost a framework's fast path more than all the rest of it. An adapter that
+        # hears of every write can refuse one itself.
+        fast = self.exchange != NULL and written is not None
+        self.ask_before_writing = not fast and has_own_interfaces(array_type)
 
 
 def classify_with(function):
@@ -139,6 +147,11 @@ cdef class View:
         found.ordinary = self.device is CPU and not self.stands_in
 
 
+cdef inline bint is_read_only(cnp.ndarray array) noexcept:
+    # The sign bit marks a result of broadcast_arrays, which NumPy exports as read-only.
+    return not cnp.PyArray_ISWRITEABLE(array) or cnp.PyArray_FLAGS(array) < 0
+
+
 cdef bint describe_plain(object array, Array *found) noexcept:
     """Describe a contiguous ndarray of a built-in dtype; false for any array that needs a View."""
     if not cnp.PyArray_CheckExact(array) or cnp.PyArray_TYPE(<cnp.ndarray>array) >= NUMPY_TYPES:
@@ -153,7 +166,7 @@ cdef bint describe_plain(object array, Array *found) noexcept:
     for axis in range(found.ndim):
         found.span.nbytes *= found.dims[axis]
     found.device, found.ordinary = <void *>CPU, True
-    found.readonly = not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>array)
+    found.readonly = is_read_only(<cnp.ndarray>array)
     return True
 
 
@@ -180,6 +193,8 @@ cdef View read(object array):
         read_capsule(view, exported)
     else:
         read_buffer(view, exported)
+    if kind.unclaimed:
+        check_meaning(array)
     return view
 
 
@@ -198,6 +213,21 @@ cdef View stand_in(object array, ArrayKind kind):
     cdef View view = new_array(kind.adapter, tuple(array.shape), dtype, device)
     view.given, view.stands_in = array, True
     return view
+
+
+cdef View given_layout(View view):
+    """For its strides alone: the View of the array that a stand-in replaces, if it can be had."""
+    if not view.stands_in or view.kind.exchange == NULL:
+        return view
+    cdef View given = View.__new__(View)
+    cdef DLTensor tensor
+    given.array, given.kind, given.device = view.given, view.kind, CPU
+    try:
+        (<DLExchange *>view.kind.exchange).describe(<void *>view.given, &tensor)
+    except (BufferError, RuntimeError):
+        return view
+    read_tensor(given, &tensor)
+    return given
 
 
 cdef inline bint on_host(int device_type) noexcept:
@@ -232,7 +262,7 @@ cdef inline int read_ndarray(View view, cnp.ndarray array) except -1:
         view.strides[axis] = cnp.PyArray_STRIDE(array, axis)
         view.nbytes *= view.dims[axis]
     view.contiguous = cnp.PyArray_ISCARRAY_RO(array) or not view.nbytes  # and aligned
-    view.readonly = not cnp.PyArray_ISWRITEABLE(array)
+    view.readonly = is_read_only(array)
     return 0
 
 
@@ -242,7 +272,7 @@ cdef int read_buffer(View view, object array) except -1:
     except TypeError:
         raise TypeError(
             f"expected an array, got {type(array).__name__}; "
-            "wrap it with numpy.asarray, or use the object calls"
+            "convert it to a NumPy array, or use the object calls"
         ) from None
     view.owner = np.asarray(array if isinstance(array, np.generic) else memory)
     read_ndarray(view, view.owner)
@@ -261,8 +291,9 @@ cdef int read_capsule(View view, object array) except -1:
     view.owner = capsule, array
     if PyCapsule_IsValid(capsule, "dltensor_versioned"):
         versioned = <DLVersioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")
-        view.readonly = versioned.flags & DL_READ_ONLY
+        view.readonly = versioned.flags & (DL_READ_ONLY | DL_COPIED) != 0
         return read_tensor(view, &versioned.tensor)
+    view.unflagged = True
     return read_tensor(view, &(<DLManaged *>PyCapsule_GetPointer(capsule, "dltensor")).tensor)
 
 
@@ -279,9 +310,9 @@ cdef int read_tensor(View view, DLTensor *tensor) except -1:
     view.contiguous = <uintptr_t>view.data & (min(ITEMSIZE[code], 8) - 1) == 0
     for axis in range(view.ndim - 1, -1, -1):
         view.dims[axis], view.strides[axis] = tensor.shape[axis], view.nbytes
-        if tensor.strides != NULL and view.dims[axis] != 1:
+        if tensor.strides != NULL:
             view.strides[axis] = tensor.strides[axis] * ITEMSIZE[code]
-            view.contiguous &= view.strides[axis] == view.nbytes
+            view.contiguous &= view.strides[axis] == view.nbytes or view.dims[axis] == 1
         view.nbytes *= view.dims[axis]
     view.contiguous |= not view.nbytes
     if view.data == NULL and view.nbytes:
@@ -320,7 +351,7 @@ cdef View empty(object adapter, int ndim, int64_t *dims, int code, object device
     cdef View view = read(adapter.empty(shape, DTYPES[code], device))
     if view.stands_in or not view.contiguous or view.code != code:
         raise TypeError(f"{type(adapter).__name__} did not make a contiguous {DTYPES[code]} array")
-    if view.device is CPU and view.nbytes >= 2 * HUGE_PAGE:
+    if view.device is CPU:
         prefer_huge_pages(view)
     return view
 
@@ -337,6 +368,8 @@ def new_array(adapter, tuple shape not None, dtype, device):
 
 cdef void prefer_huge_pages(View view) noexcept:
     """As NumPy does: page faults on a large new array cost more than the copy that fills it."""
+    if view.nbytes < 2 * HUGE_PAGE:
+        return
     cdef uintptr_t mask = HUGE_PAGE - 1
     cdef uintptr_t start = (<uintptr_t>view.data + mask) & ~mask
     madvise(<void *>start, ((<uintptr_t>view.data + view.nbytes) & ~mask) - start, MADV_HUGEPAGE)

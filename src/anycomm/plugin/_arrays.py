@@ -58,6 +58,13 @@ class ArrayAdapter(ABC):
         """
         return True
 
+    def as_strided(self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        """An alias that starts at the array's first element, outside autograd.
+
+        `strides` count elements. Without this method, arrays inside objects arrive row-major.
+        """
+        raise NotImplementedError
+
     # Device memory. Streams are the runtime's own handles, with 0 for the default stream.
 
     def device_count(self, kind: str) -> int:

@@ -20,8 +20,8 @@ class Wrapper(torch.Tensor):
     """Like a DTensor, it has a shape and no storage."""
 
     @staticmethod
-    def __new__(cls):
-        return torch.Tensor._make_wrapper_subclass(cls, (3,))
+    def __new__(cls, offset=0):
+        return torch.Tensor._make_wrapper_subclass(cls, (3,), (1,), offset)
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
@@ -37,6 +37,18 @@ def labelled():
     tensor = torch.ones(3)
     tensor.label = "kept by pickle"
     return tensor
+
+
+def view_of_freed():
+    """As FSDP leaves a parameter between its uses."""
+    view = torch.ones(8)[2:]
+    view.untyped_storage().resize_(0)
+    return view
+
+
+def view_of_fake():
+    with torch._subclasses.FakeTensorMode():
+        return torch.ones(8)[2:]
 
 
 def buffer(array, dtype):
@@ -60,6 +72,10 @@ REFUSED = {
     "nested": lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
     "float8_e5m2": lambda: torch.ones(3).to(torch.float8_e5m2),
     "Wrapper": Wrapper,
+    "to_local": lambda: Wrapper(offset=5),
+    "no memory": view_of_freed,
+    "FakeTensor": view_of_fake,
+    "MaskedTensor": lambda: torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False])),
     "UninitializedParameter": torch.nn.UninitializedParameter,
 }
 
@@ -94,6 +110,7 @@ def test_lazy_bits_go_through_assign():
         assert np.from_dlpack(ARRAYS.export(copy))[0] == value
 
 
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
 @pytest.mark.parametrize("cause", REFUSED)
 def test_what_is_not_an_array_is_refused(cause):
     with warnings.catch_warnings(action="ignore"):
@@ -101,6 +118,12 @@ def test_what_is_not_an_array_is_refused(cause):
     with pytest.raises(TypeError, match=cause):
         ARRAYS.export(tensor)
     assert not ARRAYS.is_plain(tensor)
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.functionalize])
+def test_a_transforms_wrapper_is_refused(transform):
+    with pytest.raises(TypeError, match="outside vmap"):
+        transform(ARRAYS.export)(torch.ones(2, 3))
 
 
 def test_autograd_notices_a_write():
