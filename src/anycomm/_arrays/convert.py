@@ -38,6 +38,17 @@ def fill_from(view: View, data: Buffer) -> None:
             adapter.copy(view.buffer, data)
 
 
+def snapshot(view: View) -> View:
+    """A contiguous copy of the values as they are now, on the same device."""
+    if view.device == CPU:
+        copy = new_array(adapter_named("numpy"), view.shape, view.dtype, CPU)
+        pack(copy.buffer, view)
+        return copy
+    copy = contiguous_like(view)
+    view.kind.adapter.assign(copy.array, view.array)
+    return copy
+
+
 class Description(NamedTuple):
     shape: tuple[int, ...]
     dtype: str

@@ -41,6 +41,6 @@ cdef class Incoming:
     cdef object open(self)
 
 
-cdef Packed pack_object(object obj, Py_ssize_t slot_bytes)
+cdef Packed pack_object(object obj, Py_ssize_t slot_bytes, bint last)
 cdef Packed pack_array(View view, Py_ssize_t slot_bytes)
 cdef Incoming read_slot(Buffer slots, Py_ssize_t start, Py_ssize_t slot_bytes)

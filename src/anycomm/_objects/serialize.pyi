@@ -1,5 +1,1 @@
-from typing import TypeVar
-
-_Array = TypeVar("_Array")
-
-def _same(array: _Array) -> _Array: ...
+# It has only C functions.

@@ -1,41 +1,38 @@
-"""Turns an object into a pickle plus the memory of its arrays, and back.
+"""Lays out an object's pickle and the memory of its arrays for sending, and reads them back.
 
 The body is the pickle, an entry that describes each array, and the small arrays, end to end.
 Large arrays travel after it, straight between their own memory.
 """
 
 cimport cython
-from cpython.bytes cimport PyBytes_AS_STRING
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint64_t
 from libc.string cimport memcmp, memcpy, memset
 
 from anycomm._core.buffer cimport UINT8, Buffer, allocate, host_buffer
-from anycomm._core.view cimport MOST_DIMS, ArrayKind, View, empty, kind_of, view_of
+from anycomm._core.view cimport MOST_DIMS, View, empty, prefer_huge_pages, view_of
+from anycomm._objects.pickling cimport (
+    ARRAY, ARRAY_WITH_GRAD, BYTEARRAY, BYTES, INLINE_BYTES, OWN_FRAMEWORK, REPEAT, Packer,
+)
 
 import pickle
 
-import numpy as np
-
-from anycomm._arrays.adapters import adapter_named, claimant, info_named
+from anycomm._arrays.adapters import adapter_named, info_named
 from anycomm._arrays.convert import fill_from, read_into
 from anycomm._device import CPU as _CPU
 from anycomm._errors import is_interruption
 
-cdef extern from "Python.h":
-    int clear_list "PyList_SetSlice"(list, Py_ssize_t, Py_ssize_t, void *) except -1
-
 cdef enum:
     MARK = 0x411C0B1E
-    INLINE_BYTES = 32 << 10  # for a smaller array, a message of its own costs more than a copy
 
 # It is followed by the shape, and then by the name of the sender's framework, if that matters.
 cdef struct Entry:
-    uint8_t code, ndim, name_bytes, on_device, requires_grad
+    uint8_t code, ndim, name_bytes, on_device, role
 
-cdef object CPU = _CPU, ndarray = np.ndarray
-cdef object loads = pickle.loads, PickleBuffer = pickle.PickleBuffer
-cdef tuple UNNAMED = (b"", False)
+cdef object CPU = _CPU, loads = pickle.loads
 cdef list NO_CHUNKS = []
+cdef Packer spare_packer = None  # any thread may take it, under the GIL
 
 
 @cython.final
@@ -46,16 +43,16 @@ cdef class Packed:
 
 
 cdef Packed assemble(list chunks, views, list details, Py_ssize_t slot_bytes):
-    """`chunks` make up the pickle. `details` has each view's framework and `requires_grad`."""
+    """`chunks` make up the pickle. `details` has each view's framework and Role."""
     cdef Packed packed = Packed.__new__(Packed)
     cdef Header header = Header(MARK, 0, 0, 0, sizeof(Header))
     cdef Py_ssize_t index, count = len(views)
     cdef View view
-    cdef bytes name = b""
+    cdef bytes chunk, name = b""
     cdef Entry entry
-    cdef bint requires_grad = False
+    cdef uint8_t role = ARRAY
     for chunk in chunks:
-        header.pickle_bytes += len(chunk if type(chunk) is bytes else memoryview(chunk).cast("B"))
+        header.pickle_bytes += len(chunk)
     for index in range(count):
         view = views[index]
         name = name if details is None else details[index][0]
@@ -68,14 +65,13 @@ cdef Packed assemble(list chunks, views, list details, Py_ssize_t slot_bytes):
     memset(packed.data.data + header.nbytes, 0, packed.data.nbytes - header.nbytes)
     cdef char *at = append(packed.data.data, &header, sizeof(Header))
     for chunk in chunks:
-        data = <bytes>chunk if type(chunk) is bytes else bytes(chunk)
-        at = append(at, PyBytes_AS_STRING(data), len(data))
+        at = append(at, PyBytes_AS_STRING(chunk), len(chunk))
     cdef char *small = at + header.entries_bytes
     for index in range(count):
         view = views[index]
         if details is not None:
-            name, requires_grad = details[index]
-        entry = Entry(view.code, view.ndim, len(name), view.device is not CPU, requires_grad)
+            name, role = details[index]
+        entry = Entry(view.code, view.ndim, len(name), view.device is not CPU, role)
         at = append(at, &entry, sizeof(Entry))
         at = append(at, view.dims, view.ndim * sizeof(int64_t))
         at = append(at, PyBytes_AS_STRING(name), len(name))
@@ -95,80 +91,18 @@ cdef inline char *append(char *at, const void *data, size_t nbytes) noexcept:
     return <char *>memcpy(at, data, nbytes) + nbytes
 
 
-def _same(array):
-    """Unpickling puts the rebuilt array where its out-of-band buffer would go."""
-    return array
-
-
-class _Pickler(pickle.Pickler):
-    """Unlike its base, it can be given a `reducer_override`."""
-
-
-# Caches. Any thread may use them, under the GIL.
-cdef dict array_types = {}
-cdef Packer spare_packer = None
-
-
-@cython.final
-cdef class Packer:
-    """A pickler that sets arrays aside. Making one takes longer than pickling a small object."""
-
-    cdef object dump, clear_memo, token
-    cdef list chunks, views, details
-    cdef readonly object write
-
-    def __init__(self):
-        self.chunks, self.views, self.details = [], [], []
-        self.write = self.chunks.append
-        pickler = _Pickler(self, 5, buffer_callback=self.take_buffer)
-        pickler.reducer_override = self.reduce
-        self.dump, self.clear_memo = pickler.dump, pickler.clear_memo
-
-    def reduce(self, obj):
-        is_array = array_types.get(type(obj))
-        if is_array is None:
-            is_array = array_types[type(obj)] = claimant(type(obj)) is not None
-        if not is_array:
-            return NotImplemented
-        cdef ArrayKind kind = kind_of(obj)
-        cdef bint plain_numpy = type(obj) is ndarray
-        if not (plain_numpy or kind.adapter.is_plain(obj)):
-            return NotImplemented
-        try:
-            view = view_of(obj)
-        except TypeError as error:  # a dtype of which only its framework knows
-            if is_interruption(error):
-                raise
-            return NotImplemented
-        requires_grad = not plain_numpy and kind.adapter.requires_grad(obj)
-        self.views.append(view)
-        self.details.append((kind.name.encode(), requires_grad))
-        self.token = PickleBuffer(bytearray())
-        return _same, (self.token,)
-
-    def take_buffer(self, buffer):
-        """False sends it out of band."""
-        if buffer is self.token:
-            return False
-        data = buffer.raw()
-        if data.nbytes < INLINE_BYTES:
-            return True
-        self.views.append(view_of(data))
-        self.details.append(UNNAMED)
-        return False
-
-
-cdef Packed pack_object(object obj, Py_ssize_t slot_bytes):
+cdef Packed pack_object(object obj, Py_ssize_t slot_bytes, bint last):
+    """`last` is false if the call pickles another object before it sends this one."""
     try:
-        return pickle_object(obj, slot_bytes)
+        return pickle_object(obj, slot_bytes, last)
     except pickle.PicklingError:
         # pickle also says this if memory runs out while it looks up a name. That must not pass for
         # a bad argument, after which the communicator goes on. A bad argument fails again.
         pass
-    return pickle_object(obj, slot_bytes)
+    return pickle_object(obj, slot_bytes, last)
 
 
-cdef Packed pickle_object(object obj, Py_ssize_t slot_bytes):
+cdef Packed pickle_object(object obj, Py_ssize_t slot_bytes, bint last):
     global spare_packer
     # Taken while in use, since pickling may run code that makes an object call of its own.
     cdef Packer packer = spare_packer
@@ -178,12 +112,11 @@ cdef Packed pickle_object(object obj, Py_ssize_t slot_bytes):
     cdef Packed packed
     try:
         packer.dump(obj)
+        if not last:
+            packer.copy_borrowed(INLINE_BYTES)  # the smaller ones are copied next
         packed = assemble(packer.chunks, packer.views, packer.details, slot_bytes)
     finally:
-        packer.clear_memo()
-        clear_list(packer.chunks, 0, len(packer.chunks), NULL)
-        if packer.views:
-            packer.views, packer.details = [], []
+        packer.clear()
     if packed.header.pickle_bytes < 4096:  # a grown memo table is slow to clear
         spare_packer = packer
     return packed
@@ -200,8 +133,7 @@ cdef Packed pack_array(View view, Py_ssize_t slot_bytes):
 cdef class Placement:
     """Where received arrays are rebuilt: in a framework, or in their sender's if that is None.
 
-    Arrays that were on a device go to `device`. With `always_on_device` all do, and none of them
-    stands for bare bytes.
+    Arrays that were on a device go to `device`. With `always_on_device` all do.
     """
 
     def __init__(self, framework, device, bint always_on_device=False):
@@ -216,20 +148,22 @@ cdef class Placement:
         cdef char *name = start + sizeof(Entry) + entry.ndim * sizeof(int64_t)
         cdef tuple latest = self.latest
         memcpy(dims, start + sizeof(Entry), entry.ndim * sizeof(int64_t))
+        if entry.role & OWN_FRAMEWORK:
+            sender = name[: entry.name_bytes]
+            adapter, device = self.home(sender.decode(), entry.on_device)
+            return empty(adapter, entry.ndim, dims, entry.code, device)
         if (
             latest is None or (latest[1] is True) != entry.on_device
             or len(<bytes>latest[0]) != entry.name_bytes
             or memcmp(PyBytes_AS_STRING(latest[0]), name, entry.name_bytes)
         ):
             sender = name[: entry.name_bytes]
-            latest = self.latest = (
-                sender, entry.on_device != 0, *self.home(sender, entry.on_device)
-            )
+            home = self.home(self.framework or sender.decode(), entry.on_device)
+            latest = self.latest = (sender, entry.on_device != 0, *home)
         return empty(latest[2], entry.ndim, dims, entry.code, latest[3])
 
-    def home(self, bytes sender, bint was_on_device):
-        """The adapter and the device for an array of the sender's framework."""
-        name = (self.framework or sender.decode()) if sender or self.always_on_device else "numpy"
+    def home(self, name, bint was_on_device):
+        """The adapter and the device for an array that is rebuilt in this framework."""
         memory = info_named(name).memory
         there = was_on_device or self.always_on_device or "cpu" not in memory
         device = self.device if there and self.device.kind in memory else CPU
@@ -241,7 +175,30 @@ cdef class Placement:
         return adapter_named(name), device
 
 
-cdef Placement AS_NUMPY = Placement("numpy", CPU)
+cdef View make_buffer(char *start, int role):
+    """A new bytes or bytearray object for the entry that starts there, as its View's `array`."""
+    cdef int64_t nbytes
+    memcpy(&nbytes, start + sizeof(Entry), sizeof(int64_t))
+    cdef char *data
+    if role == BYTES:
+        made = PyBytes_FromStringAndSize(NULL, nbytes)
+        data = PyBytes_AS_STRING(made)
+    else:
+        made = PyByteArray_FromStringAndSize(NULL, nbytes)
+        data = PyByteArray_AS_STRING(made)
+    # Not through its own buffer, since a bytearray can't be resized while that is held.
+    cdef View view = view_of(host_buffer(data, nbytes, UINT8, made))
+    view.array = made
+    prefer_huge_pages(view)
+    return view
+
+
+cdef View make_ndarray(char *start):
+    """A new NumPy array for the entry that starts there, whatever its framework."""
+    cdef Entry *entry = <Entry *>start
+    cdef int64_t[MOST_DIMS] dims
+    memcpy(dims, start + sizeof(Entry), entry.ndim * sizeof(int64_t))
+    return empty(adapter_named("numpy"), entry.ndim, dims, entry.code, CPU)
 
 
 @cython.final
@@ -261,19 +218,24 @@ cdef class Incoming:
         cdef char *small = end
         cdef Entry *entry
         cdef View view
+        cdef int role
         if at < end:
             self.arrays = []
         while at < end:
+            entry = <Entry *>at
+            role = entry.role & ~OWN_FRAMEWORK
             try:
-                view = placement.make(at)
+                if role in (BYTES, BYTEARRAY):
+                    view = make_buffer(at, role)
+                else:
+                    view = make_ndarray(at) if role == REPEAT else placement.make(at)
             except (TypeError, ValueError) as error:
                 if is_interruption(error):
                     raise
-                self.error, view = error, AS_NUMPY.make(at)
-            entry = <Entry *>at
+                self.error, view = error, make_ndarray(at)
             at += sizeof(Entry) + entry.ndim * sizeof(int64_t) + entry.name_bytes
             self.arrays.append(view.array)
-            if entry.requires_grad:
+            if role == ARRAY_WITH_GRAD:
                 self.with_grad = self.with_grad or []
                 self.with_grad.append(view)
             if view.nbytes >= INLINE_BYTES:
@@ -285,6 +247,8 @@ cdef class Incoming:
             else:
                 fill_from(view, host_buffer(small, view.nbytes, UINT8, self.owner))
             small += view.nbytes
+            if role == REPEAT:
+                self.arrays[-1] = self.arrays[view.array]
         return 0
 
     cdef object open(self):

@@ -189,11 +189,11 @@ cdef class ObjectCalls:
         if op is ALL_GATHER_V or op is ALL_TO_ALL_V:
             code = self.pack_arrays(delivery, op, given)
         elif op is SCATTER_OBJECT and rank == origin:
-            delivery.outgoing = [
-                pack_object(obj, delivery.slot_bytes) for obj in items_of(given, "objs", size)
-            ]
+            for obj in items_of(given, "objs", size):
+                last = len(delivery.outgoing) == size - 1
+                delivery.outgoing.append(pack_object(obj, delivery.slot_bytes, last))
         elif includes(op.inputs, rank, origin):
-            delivery.outgoing.append(pack_object(given, delivery.slot_bytes))
+            delivery.outgoing.append(pack_object(given, delivery.slot_bytes, True))
 
         delivery.receivers = delivery.senders = size
         if pattern is GATHER:
@@ -262,7 +262,7 @@ cdef class ObjectCalls:
             delivery.first_receiver = delivery.first_sender = other
             delivery.receivers, delivery.senders, delivery.one_result = sending, not sending, True
             if sending:
-                delivery.outgoing.append(pack_object(obj, delivery.slot_bytes))
+                delivery.outgoing.append(pack_object(obj, delivery.slot_bytes, True))
             seconds_of(timeout)
             queue.check_unreserved()
         except BaseException as error:
