@@ -1,6 +1,7 @@
 """Bad arguments. Every rank makes the same mistake, so the communicator must stay usable."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -138,6 +139,44 @@ def read_only(ctx: Context) -> None:
     if ctx.size > 1:
         calls["recv(read-only)"] = lambda: comm.recv(x, ctx.previous)
     _expect_refused(ctx, calls, ValueError)
+
+
+class _Immutable:
+    """Like a JAX array: its DLPack capsule allows writing, and another interface forbids it."""
+
+    def __init__(self, values: Any) -> None:
+        self.__dlpack__, self.__dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+        self.__array_interface__ = values.__array_interface__ | {"data": (values.ctypes.data, True)}
+
+
+@rule("argument.immutable")
+def immutable(ctx: Context) -> None:
+    """A destination that only one of its interfaces calls read-only raises `ValueError` too, and
+    is not written."""
+    comm, values = ctx.comm, np.ones(4)
+    x, other = _Immutable(values), np.zeros(4)
+    calls: dict[str, Callable[[], object]] = {
+        "all_reduce(immutable)": lambda: comm.all_reduce(x),
+        "all_reduce(x, out=immutable)": lambda: comm.all_reduce(other, out=x),
+        "irecv(immutable)": lambda: comm.irecv(x, ctx.previous),
+    }
+    _expect_refused(ctx, calls, ValueError)
+    ctx.step("all_reduce(immutable, out=float64[4])")
+    ctx.expect_equal(comm.all_reduce(x, out=other).tolist(), [float(ctx.size)] * 4)
+    ctx.expect_equal(values.tolist(), [1.0] * 4, "the immutable array")
+
+
+@rule("argument.masked")
+def masked(ctx: Context) -> None:
+    """An array with masked elements raises `TypeError`, as an input and as a destination."""
+    comm, x = ctx.comm, np.ma.array([1.0, 2.0], mask=[False, True])
+    calls: dict[str, Callable[[], object]] = {
+        "all_gather(masked)": lambda: comm.all_gather(x),
+        "all_gather_v(masked)": lambda: comm.all_gather_v(x),
+        "all_reduce(x, out=masked)": lambda: comm.all_reduce(np.ones(2), out=x),
+        "isend(masked, next)": lambda: comm.isend(x, ctx.next),
+    }
+    _expect_refused(ctx, calls, TypeError)
 
 
 @rule("argument.options")

@@ -1,5 +1,7 @@
 """Shapes, layouts and the forms of `out`. Only the `strided` cases need a kernel on a device."""
 
+import mmap
+
 import numpy as np
 
 from anycomm.harness.conformance._calls import REDUCING, Call, Message, block_of, run_all
@@ -38,6 +40,31 @@ def read_only(ctx: Context) -> None:
             call = Call(ctx, name)
             call.x.flags.writeable = False
             call.run()
+
+
+@rule("array.protected")
+def protected(ctx: Context) -> None:
+    """An input may lie in pages that can't be written, even with the values that they hold."""
+    comm, host = ctx.comm, ctx.with_framework("numpy")
+    for count in (4, 70 * KIB):
+        out = np.ones((ctx.size, count), "float32")
+        pages = mmap.mmap(-1, out.nbytes, prot=mmap.PROT_READ)
+        x = np.frombuffer(pages, "float32").reshape(out.shape)
+        ctx.step(f"calls that read float32[{ctx.size},{count}] from protected pages")
+        results = [
+            comm.broadcast(x if ctx.rank == 0 else out.copy()),
+            comm.all_reduce(x, out=out.copy()),
+            comm.reduce(x, out=out.copy()),
+            comm.reduce_scatter(x),
+            comm.all_gather(x[0]),
+            comm.gather(x[0]),
+            comm.scatter(x, out=out[0].copy()),
+            comm.all_to_all(x),
+            *comm.exchange([(x, ctx.next)], [(out, ctx.previous)]),
+        ]
+        for got in results:
+            if got is not None:
+                host.expect_array(got, np.zeros_like(got), device="cpu")
 
 
 @rule("array.host_on_device")

@@ -1,5 +1,6 @@
 """Uneven arrays, and objects."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -153,6 +154,63 @@ def arrays(ctx: Context, call: str) -> None:
     ctx.skip_if(call == "send_object" and ctx.size == 1, "needs 2 ranks")
     for count in (67, 100_001):
         deliver_arrays(ctx, call, count=count)
+
+
+@rule("object.like_pickle", CALLS)
+def like_pickle(ctx: Context, call: str) -> None:
+    """Small or large, NumPy arrays arrive with the dtype and strides that pickle gives them, and
+    writable. A `PickleBuffer` arrives as bytes or a bytearray."""
+    ctx.skip_if(call == "send_object" and ctx.size == 1, "needs 2 ranks")
+    for length in (5, 3001):
+
+        def make(src: int, dst: int, length: int = length) -> list[Any]:
+            block = np.arange(6 * length).reshape(2, 3, length) + src * ctx.size + dst
+            swapped = np.frombuffer(block.tobytes(), ">i8")
+            buffers = [pickle.PickleBuffer(kind(block)) for kind in (bytes, bytearray)]
+            return [block.T, block.transpose(1, 0, 2), block[:, ::2], swapped, *buffers]
+
+        for got, src, dst in deliver(ctx, call, make, ctx.last):
+            if call == "broadcast_object" and src == ctx.rank:
+                continue  # the root keeps its own object
+            wanted = pickle.loads(pickle.dumps(make(src, dst), 5))
+            for index, (item, expected) in enumerate(zip(got, wanted, strict=True)):
+                what = f"item {index} from rank {src}"
+                if isinstance(expected, np.ndarray):
+                    ctx.expect(item.flags.writeable, f"{what} is read-only")
+                    item, expected = ((x.dtype, x.strides, x.tobytes()) for x in (item, expected))
+                ctx.expect_equal(item, expected, what)
+
+
+class _Reusing:
+    """Gives its state in memory that the next one overwrites."""
+
+    def __init__(self, scratch: Any, values: Any) -> None:
+        self.scratch, self.values = scratch, values
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _arrays.adapter_of(self.scratch).assign(self.scratch, self.values)
+        return list, ([self.scratch[:]],)
+
+
+@rule("object.state", CALLS)
+def state(ctx: Context, call: str) -> None:
+    """An array arrives as it was when `__reduce__` gave it, though its memory is then reused."""
+    ctx.skip_if(call == "send_object" and ctx.size == 1, "needs 2 ranks")
+    ctx.needs_views()
+    for count in (5, 20_001):
+        draw, scratch = ctx.new_data(), ctx.array((count,), "int32")
+
+        def contents(src: int, dst: int, draw: Any = draw, count: int = count) -> list[Any]:
+            return [draw(2 * (src * ctx.size + dst) + i, (count,), "int32") for i in (0, 1)]
+
+        def make(src: int, dst: int, scratch: Any = scratch) -> list[_Reusing]:
+            place = ctx.framework, ctx.comm.device
+            return [_Reusing(scratch, _arrays.from_numpy(x, *place)) for x in contents(src, dst)]
+
+        for got, src, dst in deliver(ctx, call, make, ctx.last):
+            if call != "broadcast_object" or src != ctx.rank:
+                for (array,), expected in zip(got, contents(src, dst), strict=True):
+                    ctx.expect_array(array, expected, f"an array from rank {src}")
 
 
 @rule("object.out")
