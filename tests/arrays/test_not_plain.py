@@ -163,6 +163,8 @@ def jax_arrays_are_waited_for(comm):
     expected = np.array(slowly(identity))
     for call in (comm.all_gather, comm.all_gather_v, comm.all_gather_object):
         np.testing.assert_array_equal(call(slowly(identity)), [expected, expected])
+    with pytest.raises(TypeError, match="outside the traced function"):
+        jax.jit(comm.all_gather)(identity)
 
 
 @case

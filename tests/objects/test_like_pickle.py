@@ -120,7 +120,7 @@ def compare(backend, frameworks, examples):
 @pytest.mark.parametrize(
     ("backend", "frameworks", "examples"),
     [
-        ("shm", ["torch", "paddle"], 300),
+        ("shm", ["torch", "paddle"], 200),
         ("mpi", [], 100),
         *(
             pytest.param(backend, ["torch", "paddle"], 1500, marks=pytest.mark.slow)

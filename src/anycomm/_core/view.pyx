@@ -282,7 +282,13 @@ cdef int read_buffer(View view, object array) except -1:
 
 cdef int read_capsule(View view, object array) except -1:
     cdef DLVersioned *versioned
-    options = {} if on_host(array.__dlpack_device__()[0]) else {"stream": -1}
+    locate = getattr(array, "__dlpack_device__", None)
+    if locate is None:
+        raise TypeError(
+            f"this {type(array).__name__} is on no device; if it is being traced, as by jax.jit, "
+            "make the call outside the traced function"
+        )
+    options = {} if on_host(locate()[0]) else {"stream": -1}
     try:
         capsule = array.__dlpack__(max_version=(1, 0), **options)
     except TypeError:
