@@ -214,3 +214,17 @@ def run_out_of_threads():
 def test_running_out_of_threads_is_named_with_its_rank():
     for blamed, text in ranks.values(run_out_of_threads, 2):
         assert blamed == (1,) and "can't start new thread" in text, text
+
+
+def lose_the_monitor():
+    comm = anycomm.init("shm", timeout=60)
+    comm.barrier()
+    with pytest.raises(anycomm.CommError) as caught:
+        if comm.rank == 1:
+            comm._lifecycle.group.watch = lambda: bytearray(1 << 60)
+        comm.recv(np.ones(1), 1 - comm.rank)
+    return caught.value.ranks, "MemoryError" in str(caught.value)
+
+
+def test_a_monitor_thread_that_fails_breaks_the_communicator():
+    assert ranks.values(lose_the_monitor, 2) == [((1,), True)] * 2

@@ -335,3 +335,24 @@ def fail_loudly():
 def test_a_traceback_is_one_write_so_that_ranks_cannot_mix_their_lines(unbuffered):
     for outcome in ranks.run(fail_loudly, 2, env={"PYTHONUNBUFFERED": unbuffered}):
         assert outcome.output == "[1, 1]\n"
+
+
+def close_a_library_that_waits_for_every_rank():
+    class Collective(Backend):
+        def post(self, sends, recvs, stream):
+            raise NotImplementedError
+
+        def close(self):
+            threading.Event().wait()
+
+    register(BackendInfo("collective", 1, lambda: Collective))
+    comm = anycomm.init("collective", timeout=60)
+    comm._lifecycle.group.timeout = 0.5
+    while comm.rank and not comm._lifecycle.group.fault:
+        time.sleep(0.01)
+    comm.close()
+
+
+def test_a_library_that_is_stuck_in_close_ends_with_the_diagnosis():
+    outcome = ranks.run(close_a_library_that_waits_for_every_rank, 2, deadline=60)[0]
+    assert outcome.status == 1 and "collective can't be interrupted in close()" in outcome.output

@@ -6,13 +6,13 @@ import importlib.util
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 from anycomm import CommError, CommTimeoutError
 from anycomm.plugin import Broadcast, Launch
+from anycomm_torch._deadline import Deadline
 
 
 def store_broadcast(launch: Launch) -> Broadcast | None:
@@ -58,14 +58,15 @@ class _Exchange(threading.Thread):
         self._error: Exception | None = None
         self._done = threading.Event()
         self._cancelled = threading.Event()
-        self._limit = 0.0
+        self._seconds = 0.0
 
     def result(self, timeout: float) -> bytes:
-        self._limit = time.monotonic() + timeout
+        self._seconds, deadline = timeout, Deadline(timeout)
         atexit.register(self._cancel)
         self.start()
         try:
-            self._done.wait(min(timeout, threading.TIMEOUT_MAX))
+            while not (self._done.wait(0.05) or deadline.passed()):
+                pass
         finally:
             if not self._done.is_set():
                 self._cancelled.set()
@@ -117,8 +118,8 @@ class _Exchange(threading.Thread):
         return f"{self._key}/readers/{hashlib.sha256(data).hexdigest()}"
 
     def _polls(self) -> Iterator[None]:
-        pause = 0.002
-        while time.monotonic() < self._limit and not self._cancelled.wait(pause):
+        deadline, pause = Deadline(self._seconds), 0.002
+        while not (deadline.passed() or self._cancelled.wait(pause)):
             yield
             pause = min(pause * 1.2, 0.2)
 

@@ -41,6 +41,7 @@ class Group(GroupHealth):
         self.framework: str | None = None
         """The array framework that allocates memory on `device`."""
         self.check_setting: bool | None = None
+        self._replies: list[Message] = []  # appended by the monitor thread, taken by the caller
 
     @property
     def collectives(self) -> int:
@@ -59,11 +60,11 @@ class Group(GroupHealth):
     def ask(self, message: Message) -> Message:
         """Wait, within the current procedure, for the hub's reply."""
         self.job.send({**message, "group": self.key})
-        self.await_reply()
-        return self.replies.pop()
+        return self.await_reply()
 
-    def await_reply(self) -> None:
-        self.procedure.wait_for(_Reply(self, lambda: self.replies))
+    def await_reply(self) -> Message:
+        self.procedure.wait_for(_Reply(self, lambda: self._replies))
+        return self._replies.pop()
 
     def gather(self, value: str) -> list[str]:
         if self.size == 1:
@@ -86,7 +87,8 @@ class Group(GroupHealth):
                     self.departed[closing["rank"]] = (closing["collectives"], sent, received)
                 self.peers_left = True
             else:
-                self.replies.append(message)
+                self._replies.append(message)
+                self.dismissed |= message["t"] == "closed"
             self.news.notify_all()
 
     def unfinished_calls(self) -> list[Call]:

@@ -59,15 +59,15 @@ class GroupHealth(Health):
         # Written by the monitor thread only.
         self.departed: dict[int, tuple[int, int, int]] = {}
         """For each rank that has closed: its collectives, and its messages to and from here."""
+        self.dismissed = False
+        """The hub has let it close, with or without the other ranks."""
         self._stuck_since = 0.0
-        # Set once, by any thread. Repeating that is harmless.
+        # Set by any thread. Repeating that is harmless.
         self.expired = False
         self.dropped: list[tuple[Call, bool]] = []
         """The calls that never finished, each with whether it was blocking."""
         self.abandons_work = False
         """All ranks closed in good order, but work was left that nobody needs."""
-        self.replies: list[Message] = []
-        """The hub's. The monitor thread appends, and the thread that asked takes."""
         self._aborters: list[threading.Thread] = []  # under `news`
 
     def describe(self, call: Call) -> str:
@@ -99,25 +99,28 @@ class GroupHealth(Health):
     def _notice(self, calls: list[Call], overdue: float) -> None:
         if self.state == State.OPEN and self.departed:
             self._notice_departure(calls)
-        if self.state == State.OPEN and overdue and calls and not self.expired:
+        if self.state == State.OPEN and overdue and calls and (self.dismissed or not self.expired):
             self.expired = True
-            wait = self.describe_wait(calls)
-            text = f"rank {self.job.rank} timed out after {overdue:g} s in {wait['text']}"
-            fallback = Fault("timeout", [self.job.rank], text)
-            if self.job.control:
-                text += f", and has no answer from {HUB}. The hub is stopped"
-                fallback = self.job.hub_fault("timeout", text)
-            question = {"t": "timeout", "wait": wait, "seconds": overdue, "members": self.members}
-            question["may_leave"] = wait["name"] == "close" and not self.unverified_results()
-            self.job.ask_for_verdict(self, question, fallback)
+            self._time_out(self.describe_wait(calls), overdue)
+
+    def awaits_verdict(self) -> bool:
+        return self.fault is None and not self.dismissed
+
+    def _time_out(self, wait: Message, seconds: float) -> None:
+        rank, closing = self.job.rank, wait["name"] == "close"
+        text = f"rank {rank} timed out after {seconds:g} s in {wait['text']}"
+        if self.job.control is None or (self.dismissed and self.inside is not None):
+            self.job.report(Fault("timeout", [rank], text))  # it is waiting for no peer
+        if not self.awaits_verdict():
+            return
+        question = {"t": "timeout", "wait": wait, "seconds": seconds, "members": self.members}
+        question["may_leave"] = closing and not self.unverified_results()
+        text += f", and has no answer from {HUB}. The hub is stopped"
+        self.job.ask_for_verdict(self, question, self.job.hub_fault("timeout", text))
 
     def unverified_results(self) -> list[Call]:
         """Calls that have given a result, though the other ranks' may yet prove to differ."""
         raise NotImplementedError
-
-    def awaits_verdict(self) -> bool:
-        """A close that has timed out may be answered with leave to go, and not with a fault."""
-        return self.fault is None and not (self.replies and self.replies[-1]["t"] == "closed")
 
     def _notice_departure(self, calls: list[Call]) -> None:
         departed = dict(self.departed)
@@ -279,7 +282,7 @@ class GroupHealth(Health):
                 self._aborters.append(thread)
                 try:
                     thread.start()
-                except RuntimeError:  # Python 3.12 starts no thread at exit
+                except RuntimeError:  # none is to be had, as at exit before Python 3.12.3
                     if not on_streams:  # the driver stops a process's kernels when it ends
                         thread.run()
 

@@ -9,6 +9,7 @@ from anycomm._control import hub_lease, protocol
 from anycomm._control.client import Client
 from anycomm._control.faults import HUB, Fault, name_ranks
 from anycomm._core import call_log, clock
+from anycomm._errors import traceback_of
 from anycomm._runtime import dump
 
 if TYPE_CHECKING:
@@ -66,7 +67,9 @@ class Job:
         self._fallbacks: list[tuple[float, GroupHealth, Fault]] = []
         self._reported: object = None  # the last call that the hub was told of; monitor only
         self._leaving = False  # set by the thread that removes the last group; the monitor reads it
-        self._monitor = threading.Thread(target=self._run, name="anycomm-monitor", daemon=True)
+        self._monitor = threading.Thread(
+            target=self._run_guarded, name="anycomm-monitor", daemon=True
+        )
         jobs.append(self)
 
     def add(self, group: "Group") -> None:
@@ -116,10 +119,7 @@ class Job:
         self, group: "GroupHealth", question: protocol.Message, fallback: Fault
     ) -> None:
         """Have the hub diagnose a timeout or mismatch. If it sends no fault, use `fallback`."""
-        if self.control is None:
-            self.apply(fallback)
-            return
-        self.control.send({**question, "group": group.key})
+        self.send({**question, "group": group.key})
         self._fallbacks.append((clock.now() + VERDICT_SECONDS, group, fallback))
 
     def hub_fault(self, kind: str, text: str) -> Fault:
@@ -134,6 +134,14 @@ class Job:
         if self.control:
             self.control.sock.close()
             self.control = None
+
+    def _run_guarded(self) -> None:
+        """Every deadline depends on this thread, so nothing may go on without it."""
+        try:
+            self._run()
+        except BaseException as error:
+            text = f"rank {self.rank}'s monitor thread failed:\n{traceback_of(error)}"
+            self.report(Fault("backend", [self.rank], text))
 
     def _run(self) -> None:
         control = self.control

@@ -82,8 +82,7 @@ class Closing:
             if group.state == State.OPEN:
                 with group.begin("close", self._timeout, self._began):
                     if group.size > 1:
-                        group.await_reply()
-                        absent = group.replies[-1].get("absent", [])
+                        absent = group.await_reply().get("absent", [])
                 self._end_backends()
         except BaseException as error:
             self._failure = error

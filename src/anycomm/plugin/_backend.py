@@ -103,10 +103,10 @@ class Backend(ABC):
         return None
 
     def close(self) -> None:  # noqa: B027
-        """Release everything. No work is in flight, and every rank is closing."""
+        """Release everything. No work is in flight; every rank is closing, or is long overdue."""
 
     def abort(self) -> None:  # noqa: B027
-        """Called in place of `close` after a failure: give up, without waiting for any peer.
+        """Called in place of `close` if work is in flight or has failed: wait for no peer.
 
         Only a `blocking` backend may have another thread inside it at the time.
         """

@@ -8,6 +8,7 @@ from typing import Any
 
 import anycomm
 from anycomm.plugin import Adoption
+from anycomm_torch._deadline import Deadline
 from anycomm_torch._distributed.group import AnycommGroup
 
 
@@ -30,9 +31,9 @@ def _all_gather(store: Any, rank: int, size: int, seconds: float, data: bytes) -
     keys = [f"{prefix}/{number}/{peer}" for peer in range(size)]
     store.set(keys[rank], data)
     # The store's own wait ignores Ctrl-C, and can't say who is missing.
-    limit, pause = time.monotonic() + seconds, 0.0002
+    deadline, pause = Deadline(seconds), 0.0002
     while not store.check(keys):
-        if time.monotonic() > limit:
+        if deadline.passed():
             missing = [peer for peer, key in enumerate(keys) if not store.check([key])]
             if missing:
                 raise anycomm.CommTimeoutError(
