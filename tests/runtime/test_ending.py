@@ -112,8 +112,10 @@ def close_under_a_daemon(backend):
                 time.sleep(0.01)
     if comm.rank == 0:
         listener.join(30)
-    elif backend == "mpi":
-        time.sleep(6)  # longer than MPI gets to finalise after a failure
+    if backend == "mpi":
+        assert not sys.modules[
+            "anycomm_mpi._library"
+        ].in_doubt  # or MPI_Finalize would be cut short
     return seen
 
 

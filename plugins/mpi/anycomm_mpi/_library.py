@@ -10,7 +10,8 @@ from typing import Any
 
 from anycomm.plugin import BackendUnavailableError
 
-FINALIZE_SECONDS = 5.0
+FINALIZE_SECONDS = 10.0
+"""Longer than anycomm gives a process that is failing anyway, which so keeps its own status."""
 
 in_doubt = False
 """A communicator failed, and none of all the ranks has closed in good order since."""

@@ -151,9 +151,11 @@ def fails():
         while comm.rank == 0 and not work.done():
             time.sleep(0.01)
         comm.recv_object(0)
-    comm.close()
     if comm.rank == 0:
+        while {group.state for group in double.groups} != {"aborted"}:
+            time.sleep(0.01)
         gate.set()
+    comm.close()
     for stream in list(double.streams.values()):
         stream.mark().wait()
     return str(caught.value), {group.state for group in double.groups}
@@ -163,6 +165,28 @@ def test_an_error_in_nccl_aborts_every_group(tmp_path):
     for message, states in ranks.values(fails, 2, env=environment(tmp_path)):
         assert "COMM_ERROR" in message
         assert states == {"aborted"}
+
+
+def exit_during_a_slow_abort():
+    from anycomm._runtime import shutdown
+
+    double, comm = start()
+    abort, shutdown.ABORT_SECONDS = double.ProcessGroupNCCL.abort, 0
+
+    def slow(group):
+        time.sleep(2)
+        abort(group)
+        print("aborted;", end="")
+
+    double.ProcessGroupNCCL.abort = slow
+    comm.abort()
+    comm.close()
+
+
+def test_aborts_end_before_the_interpreter_does(tmp_path):
+    """A thread that comes back from torch's C++ any later aborts the process."""
+    for outcome in ranks.run(exit_during_a_slow_abort, 2, env=environment(tmp_path)):
+        assert outcome.status == 0 and outcome.output.count("aborted;") == 2, outcome.output
 
 
 def test_a_cuda_build_has_the_calls_that_the_double_has():
