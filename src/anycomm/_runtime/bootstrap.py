@@ -9,6 +9,7 @@ import struct
 from functools import cached_property
 
 from anycomm._control import network
+from anycomm._runtime import memfd
 from anycomm._runtime.group import Group
 
 MOST_BYTES = 64 << 10
@@ -64,7 +65,7 @@ class GroupBootstrap:
         self._group.procedure.wait_for(_Readable(sock))
 
     def _serve(self, listener: socket.socket, nbytes: int) -> int:
-        descriptor = os.memfd_create("anycomm")
+        descriptor = memfd.create(b"anycomm")
         try:
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, nbytes)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from anycomm._control import network
+from anycomm._runtime import memfd
 from anycomm.plugin import Launch
 
 _ENOUGH_SHM = 256 << 20
@@ -90,7 +91,7 @@ def _interfaces(several_hosts: bool) -> Iterator[Finding]:
 
 def _shared_memory() -> Iterator[Finding]:
     try:
-        with open(os.memfd_create("anycomm-doctor"), "wb") as file:
+        with open(memfd.create(b"anycomm-doctor"), "wb") as file:
             file.truncate(1 << 20)
             mmap.mmap(file.fileno(), 1 << 20).close()
     except OSError as error:
