@@ -48,7 +48,7 @@ class Job:
         limit = time.monotonic() + 30
         while time.monotonic() < limit:
             with contextlib.suppress(ConnectionRefusedError):
-                client = Client(sockets.connect_locally(meeting.socket_name(f"{self.name}/0")))
+                client = Client(sockets.connect_locally(meeting.socket_name(self.name)))
                 return client, client.expect(30)
             time.sleep(0.005)
         raise AssertionError("the server never opened")
@@ -56,7 +56,6 @@ class Job:
 
 @pytest.fixture
 def job(monkeypatch):
-    monkeypatch.setattr(rendezvous, "_inits", iter(int, 1))  # every thread's first init
     for name in ("ANYCOMM_TOKEN", "ANYCOMM_ADDR"):
         monkeypatch.delenv(name, raising=False)
     jobs = []
@@ -115,6 +114,18 @@ def test_a_rank_that_leaves_while_waiting_is_named_at_once(job):
         client.authenticate(Credentials(challenge["tag"], 3, b""), challenge, 2, "host", 30)
     error = host.exception(30)
     assert (type(error), error.ranks) == (PeerLostError, (2,))
+
+
+def test_a_rank_that_comes_as_a_meeting_ends_waits_for_the_next(job):
+    one = job(2)
+    tag = meeting.digest(one.name)
+    with network.listen_locally(meeting.socket_name(one.name)) as listener:
+        listener.settimeout(30)
+        guest, ending = one.start(1), Client(listener.accept()[0])
+    with ending.sock:
+        ending.send(handshake.challenge(Credentials(tag, 2, b"")))
+        assert ending.expect(30)["t"] == "hello"
+    assert_met(one.hub, [one.start(0), guest])
 
 
 def test_strays_and_garbage_do_not_disturb_it(job):

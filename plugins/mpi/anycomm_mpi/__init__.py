@@ -66,3 +66,10 @@ def anycomm_rendezvous(launch: Launch) -> Broadcast | None:
     from anycomm_mpi._rendezvous import offer
 
     return offer(launch)
+
+
+@hookimpl
+def anycomm_job_size(timeout: float) -> tuple[int, int]:
+    from anycomm_mpi._rendezvous import job_size
+
+    return job_size(timeout)

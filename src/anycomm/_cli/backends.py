@@ -17,7 +17,7 @@ def backends(
 ) -> None:
     """List the backends: which are usable here, and the fix for the rest."""
     with contextlib.suppress(LaunchError):
-        if detect().rank != 0:
+        if detect(timeout=None).rank != 0:
             return
     rows = sorted(map(_describe, registry().backends), key=lambda row: not row["available"])
     if as_json:

@@ -59,7 +59,7 @@ def check(
     """Check that backends give the right answer to every call."""
     from anycomm.harness.conformance import _results, _runner
 
-    launch = detect()
+    launch = detect(timeout=None)  # MPI can be started once, and that is for the workers to do
     joined = launch.size > 1 or (launch.launcher != "none" and n in (None, 1))
     if n is not None and n < 1:
         raise UsageError(f"-n must be at least 1, not {n}")

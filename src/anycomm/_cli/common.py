@@ -10,13 +10,13 @@ from typing import NoReturn
 
 from anycomm._control.network import is_loopback
 from anycomm._errors import BackendUnavailableError
-from anycomm._launch import spawn
+from anycomm._launch import mpi_launchers, spawn
 from anycomm._launch.detect import ALONE, LaunchError, detect
 from anycomm.plugin._hooks import BackendInfo, Launch
 from anycomm.plugin._registry import registry, why_unavailable
 
 # These end the whole job as soon as one rank fails.
-_FAIL_FAST_LAUNCHERS = ("openmpi", "torchrun", "paddle")
+_FAIL_FAST_LAUNCHERS = ("openmpi", "pmix", "torchrun", "paddle")
 
 
 class UsageError(Exception):
@@ -57,7 +57,7 @@ def reports_for_its_host() -> bool:
 
 def _launch() -> Launch:
     try:
-        return detect()
+        return detect(timeout=None)
     except LaunchError:
         return ALONE
 
@@ -92,7 +92,7 @@ def why_unsuited(info: BackendInfo, launch: Launch) -> str | None:
     """Why an installed backend can't serve a job started this way."""
     if info.one_host and launch.local_size not in (None, launch.size):
         return "it reaches one host, and this job spans several"
-    if not info.needs_mpirun or launch.launcher in ("openmpi", "mpich"):
+    if not info.needs_mpirun or launch.launcher in mpi_launchers.NAMES:
         return None
     if launch.size == 1:
         return None if spawn.find_mpirun() else "there is no mpirun on PATH"

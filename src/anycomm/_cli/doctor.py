@@ -45,7 +45,7 @@ def doctor(
     from anycomm.harness.doctor import diagnose
 
     # Open MPI gives its ranks a terminal even when its own output goes to a file.
-    unsure = launcher == "openmpi" and "TTY_COMPATIBLE" not in os.environ
+    unsure = launcher in ("openmpi", "pmix") and "TTY_COMPATIBLE" not in os.environ
     console = Console(highlight=False, quiet=rank != 0, force_terminal=False if unsure else None)
     with console.status("waiting for the other ranks") as spinner:
         diagnosis = diagnose(

@@ -18,6 +18,8 @@ class Deadline:
         self.timeout = timeout
         self._start = time.monotonic()
         self._noticed = False
+        self.likely_cause = ""
+        """What `notice` prints when it is given no cause."""
 
     def spent(self) -> float:
         return time.monotonic() - self._start
@@ -27,6 +29,7 @@ class Deadline:
 
     def notice(self, rank: int, cause: str) -> None:
         """Print once why the wait is long. The cause may pass, but the timeout can be far off."""
+        cause = cause or self.likely_cause
         if cause and not self._noticed and self.spent() > _NOTICE_SECONDS:
             self._noticed = True
             print(f"anycomm: rank {rank} is still waiting: {cause}", file=sys.stderr, flush=True)

@@ -13,7 +13,7 @@ Address = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 
 _IFF_UP = 1
 # The kernel lowers it to its own limit. SOMAXCONN is the build machine's, and 128 under conda.
-_BACKLOG = 65535
+BACKLOG = 65535
 
 
 def host_key() -> str:
@@ -117,15 +117,15 @@ def listen(host: str | None, port: int) -> socket.socket:
     """A TCP listener on one of this host's IP addresses, or on all of them."""
     if host is None and socket.has_dualstack_ipv6():
         return socket.create_server(
-            ("", port), family=socket.AF_INET6, backlog=_BACKLOG, dualstack_ipv6=True
+            ("", port), family=socket.AF_INET6, backlog=BACKLOG, dualstack_ipv6=True
         )
     family = socket.AF_INET6 if host and ":" in host else socket.AF_INET
-    return socket.create_server((host or "", port), family=family, backlog=_BACKLOG)
+    return socket.create_server((host or "", port), family=family, backlog=BACKLOG)
 
 
 def listen_locally(name: str) -> socket.socket:
     """A listener in the abstract namespace, which leaves no file behind."""
-    return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=_BACKLOG)
+    return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=BACKLOG)
 
 
 def _choices() -> str:

@@ -3,12 +3,15 @@
 All ranks first gather at rank 0's rendezvous server. On its host that is an abstract unix
 socket. From other hosts it is the port that the user named or, where the launcher or an adopted
 group can broadcast an address record, any free one.
+
+A job's meetings all have the same name, so it doesn't matter how many a rank has had before. They
+can't mix, because a server stops listening before any rank hears how its meeting ended.
 """
 
-import itertools
 import os
 import socket
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from anycomm._control import meeting, network, protocol, sockets
@@ -40,13 +43,30 @@ class Met(NamedTuple):
 _RECORD_BYTES = 1024
 _PORT_SECONDS = 3.0
 """How long a port that other hosts need may stay taken before init gives up."""
+_LOCAL_JOB_NAMES = ("env:", "torchrun:", "paddle:", "process:")
+"""These hold an address, a restart count or a process id, which may differ from host to host."""
 
-_inits = itertools.count()
+
+@dataclass
+class _Invitation:
+    """What an address record says. It stands until all ranks have come, however many tries that
+    takes, since a late rank may read the record that an earlier try left for it."""
+
+    job: str = ""
+    tag: str = field(default_factory=lambda: os.urandom(16).hex())
+    secret: bytes = field(default_factory=lambda: os.urandom(32))
+    port: int = 0
+    settled: bool = False
+    """Every rank has come, or is told that rank 0 has no address to give."""
+
+
+# Those that went by the launcher's broadcast, whose keys they number.
+_invitations: list[_Invitation] = []
 
 
 def meet(launch: Launch, hub: Hub | None, timeout: float) -> Met:
     """Collective over the launcher's ranks. Only rank 0 needs a `hub`."""
-    number, deadline = next(_inits), Deadline(timeout)
+    deadline = Deadline(timeout)
     named = bool(os.environ.get("ANYCOMM_ADDR"))
     several_hosts = launch.local_size not in (None, launch.size)
     address, hint = launch.address, ""
@@ -54,32 +74,36 @@ def meet(launch: Launch, hub: Hub | None, timeout: float) -> Met:
         if launch.local_size is None:
             hint = f"{address[0]} reaches only this host, so a job on several needs another address"
         address = None
-    elif launch.local_size == launch.size and not named:
+    elif launch.local_size == launch.size and launch.job and not named:
         address = None
     elif not named:
         broadcast: Broadcast | None = registry().hook.anycomm_rendezvous(launch=launch)
         if broadcast is not None:
-            return _meet_by_record(
-                lambda record: broadcast(f"anycomm/{number}", record, deadline.left(timeout)),
-                launch,
-                hub,
-                deadline,
-            )
+            return _meet_by_broadcast(broadcast, launch, hub, deadline)
+        if address is None:
+            hint = "if the job spans hosts, set ANYCOMM_ADDR=host:port to rank 0's on every rank"
+            deadline.likely_cause = hint
     if several_hosts and address is None:
         raise CommError(
             "this job spans hosts, but nothing says where its ranks meet: set ANYCOMM_ADDR="
             "host:port to rank 0's on every rank or, under mpirun, install mpi4py"
         )
-    name = meeting.socket_name(f"{launch.job}/{number}")
-    # Other launchers' job names hold an address or a restart count, which may differ by host.
-    job = launch.job if launch.launcher in ("slurm", "openmpi", "anycomm") else ""
-    credentials = Credentials(meeting.digest(f"{job}/{number}"), launch.size, _token())
+    if not launch.job:
+        raise CommError(
+            "the launcher's variables give a rank and a size, but nothing tells this job from "
+            "another: set ANYCOMM_ADDR=host:port to rank 0's on every rank, one port for each job"
+        )
+    name = meeting.socket_name(launch.job)
+    job = "" if launch.job.startswith(_LOCAL_JOB_NAMES) else launch.job
+    credentials = Credentials(meeting.digest(job), launch.size, _token())
     if launch.rank != 0:
         hosts, port = ([address[0]], address[1]) if address else ([], 0)
-        return _join(ServerAddress(name, hosts, port, hint), credentials, launch.rank, deadline)
+        place = ServerAddress(name, hosts, port, hint)
+        redirect = wait_for_redirect(place, credentials, launch.rank, deadline)
+        return _follow(redirect, credentials, deadline)
     with RendezvousServer(name, credentials, hint) as server:
         _wait_for_all(server, deadline, address, needed=several_hosts)
-        return _redirect(server, hub, deadline)
+        return _follow(_redirect(server, hub), credentials, deadline)
 
 
 def meet_through(
@@ -97,51 +121,77 @@ def meet_through(
     def broadcast(record: bytes | None) -> bytes:
         return all_gather((record or b"").ljust(_RECORD_BYTES))[0]
 
-    return _meet_by_record(broadcast, launch, hub, deadline)
+    return _meet_by_record(broadcast, _Invitation(), launch, hub, deadline)
 
 
 def _token() -> bytes:
     return os.fsencode(os.environ.get("ANYCOMM_TOKEN", ""))
 
 
+def _meet_by_broadcast(
+    broadcast: Broadcast, launch: Launch, hub: Hub | None, deadline: Deadline
+) -> Met:
+    if not _invitations or _invitations[-1].settled or _invitations[-1].job != launch.job:
+        _invitations.append(_Invitation(launch.job))
+    key = f"anycomm/{len(_invitations)}"
+
+    def send(record: bytes | None) -> bytes:
+        return broadcast(key, record, deadline.left(deadline.timeout))
+
+    return _meet_by_record(send, _invitations[-1], launch, hub, deadline)
+
+
 def _meet_by_record(
     broadcast: Callable[[bytes | None], bytes],
+    invitation: _Invitation,
     launch: Launch,
     hub: Hub | None,
     deadline: Deadline,
 ) -> Met:
     """Rank 0 listens on a free port, and broadcasts an address record that says where."""
     if launch.rank != 0:
-        record = _read_record(broadcast(None))
+        data = broadcast(None)
+        try:
+            record = _read_record(data)
+        except CommError:
+            invitation.settled = True
+            raise
         secret = _token() if record["secret"] is None else bytes.fromhex(record["secret"])
         credentials = Credentials(record["tag"], launch.size, secret)
-        return _join(_address_in(record, launch), credentials, launch.rank, deadline)
+        place = _address_in(record, launch)
+        redirect = wait_for_redirect(place, credentials, launch.rank, deadline)
+        invitation.settled = True
+        return _follow(redirect, credentials, deadline)
 
-    tag, secret = os.urandom(16).hex(), _token() or os.urandom(32)
-    with RendezvousServer(
-        meeting.socket_name(tag), Credentials(tag, launch.size, secret)
-    ) as server:
-        port, addresses = 0, []
+    tag, secret = invitation.tag, _token() or invitation.secret
+    credentials = Credentials(tag, launch.size, secret)
+    with RendezvousServer(meeting.socket_name(tag), credentials) as server:
+        addresses = []
         try:
             if launch.local_size != launch.size:
                 addresses = network.own_addresses()[:16]
-                listener = network.listen(None, 0)
+                listener = network.listen(None, invitation.port)
                 server.listen(listener)
-                port = listener.getsockname()[1]
+                invitation.port = listener.getsockname()[1]
         except (CommError, OSError) as error:
+            if invitation.port:
+                raise CommError(f"rank 0 can't open its meeting port again: {error}", [0]) from None
+            invitation.settled = True
             broadcast(_failure_record(error))
             raise
         record = AddressRecord(
             t="address",
             tag=tag,
             secret=None if _token() else secret.hex(),
-            port=port,
+            port=invitation.port,
             host_name=socket.gethostname(),
             addresses=addresses,
         )
         broadcast(protocol.encode(record))
         _wait_for_all(server, deadline)
-        return _redirect(server, hub, deadline)
+        redirect = _redirect(server, hub)
+        invitation.settled = True
+        return _follow(redirect, credentials, deadline)
 
 
 def _failure_record(error: Exception) -> bytes:
@@ -211,8 +261,8 @@ def _open_port(server: RendezvousServer, host: str, port: int) -> str:
     return ""
 
 
-def _redirect(server: RendezvousServer, hub: Hub | None, deadline: Deadline) -> Met:
-    """Open a session where all ranks can reach it, send them there, and connect too."""
+def _redirect(server: RendezvousServer, hub: Hub | None) -> Redirect:
+    """Open a session where all ranks can reach it, and send them there. Gives rank 0's own way."""
     assert hub is not None
     secret = server.credentials.secret or os.urandom(32)
     remote, used = server.remote_ranks(), server.addresses_used()
@@ -233,11 +283,10 @@ def _redirect(server: RendezvousServer, hub: Hub | None, deadline: Deadline) -> 
     redirect = Redirect(t="redirect", secret=told, place=place, host=host, hub_id=hub.hub_id)
     server.redirect(set(routed), {**redirect, "host": None})
     server.redirect(set(range(server.credentials.size)).difference(routed), redirect)
-    return Met(_connect(redirect, deadline), secret, redirect["hub_id"])
+    return redirect
 
 
-def _join(address: ServerAddress, credentials: Credentials, rank: int, deadline: Deadline) -> Met:
-    redirect = wait_for_redirect(address, credentials, rank, deadline)
+def _follow(redirect: Redirect, credentials: Credentials, deadline: Deadline) -> Met:
     secret = credentials.secret or bytes.fromhex(redirect["secret"] or "")
     return Met(_connect(redirect, deadline), secret, redirect["hub_id"])
 

@@ -39,12 +39,23 @@ def wait_for_redirect(
     address: ServerAddress, credentials: Credentials, rank: int, deadline: Deadline
 ) -> Redirect:
     """Where the hub is. If it is at a port, the redirect's host is filled in."""
-    client, challenge = _find(address, credentials, rank, deadline)
-    sock = client.sock
+    while True:
+        found = _find(address, credentials, rank, deadline)
+        if redirect := _attend(found, credentials, rank, deadline):
+            return redirect
+
+
+def _attend(
+    found: _Found, credentials: Credentials, rank: int, deadline: Deadline
+) -> Redirect | None:
+    """None if that meeting ended before it admitted this rank, who may be in time for the next."""
+    client, challenge = found
+    sock, admitted = client.sock, False
     try:
         peer = None if sock.family == socket.AF_UNIX else network.plain(sock.getpeername()[0])
         seconds = max(deadline.left(), _REPLY_SECONDS)
         client.authenticate(credentials, challenge, rank, meeting.this_host(), seconds)
+        admitted = True
         if (reply := client.receive(deadline.timeout - deadline.spent())) is None:
             client.send(protocol.Expired(t="expired"))  # only rank 0 knows who is missing
             reply = client.expect(_REPLY_SECONDS)
@@ -61,6 +72,8 @@ def wait_for_redirect(
         text = f"rank 0 reached init, but stopped answering for {deadline.timeout:g} s"
         failure = CommTimeoutError(text, [0])
     except OSError:
+        if not admitted and deadline.left():
+            return None
         failure = PeerLostError("rank 0 ended or was interrupted while it waited in init", [0])
     finally:
         sockets.reset(sock)

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from anycomm._control.faults import name_ranks
 from anycomm._errors import BackendUnavailableError
+from anycomm._launch import mpi_launchers, queries
 from anycomm._runtime.group import Group
 from anycomm.plugin import Backend, BackendInfo, Launch
 from anycomm.plugin._registry import registry
@@ -29,7 +30,7 @@ def choose(
         try:
             info = _on_all(group, partial(_usable, group, name, kind, found))
             # Only now, since loading MPI waits for every rank.
-            return info, _on_all(group, partial(_load, info))
+            return info, _on_all(group, partial(_load, info, found))
         except BackendUnavailableError as error:
             if named:
                 raise
@@ -58,10 +59,10 @@ def _usable(group: Group, name: str, kind: str | None, found: Launch | None) -> 
     if info.one_host and not group.on_one_host():
         hosts = len(set(group.job.hosts))
         problem = f"it needs one host, and these ranks are on {hosts}; use mpi or a Gloo backend"
-    elif info.needs_mpirun and launcher not in (None, "openmpi", "mpich", "slurm"):
+    elif info.needs_mpirun and launcher not in (None, "slurm", *mpi_launchers.NAMES):
         problem = (
             f"it needs an MPI launcher, but these ranks were started by {launcher!r}; "
-            f"use mpirun, or `anycomm run --backend {name}`"
+            f"use mpirun and leave RANK unset, or `anycomm run --backend {name}`"
         )
     elif kind and kind not in info.memory and "cpu" not in info.memory:
         problem = f"it runs on {' or '.join(info.memory)}, not {kind}; leave `device` out"
@@ -70,9 +71,9 @@ def _usable(group: Group, name: str, kind: str | None, found: Launch | None) -> 
     raise BackendUnavailableError(f"backend {name!r} is unavailable: {problem}")
 
 
-def _load(info: BackendInfo) -> type[Backend]:
+def _load(info: BackendInfo, found: Launch | None) -> type[Backend]:
     try:
-        return info.factory()
+        kind = info.factory()
     except BackendUnavailableError:
         raise
     except Exception as error:
@@ -80,3 +81,22 @@ def _load(info: BackendInfo) -> type[Backend]:
             f"backend {info.name!r} is unavailable: its library failed to load: "
             f"{type(error).__name__}: {error}"
         ) from error
+    if info.needs_mpirun and found and (problem := _contradiction(found)):
+        raise BackendUnavailableError(f"backend {info.name!r} is unavailable: {problem}")
+    return kind
+
+
+def _contradiction(found: Launch) -> str | None:
+    """How the world that MPI sees, now that it has started, differs from the launcher's."""
+    world = queries.running_mpi()
+    if world and world.size < found.size:
+        return (
+            f"the job has {found.size} ranks, but MPI sees a world of {world.size}; use the mpirun "
+            "or mpiexec that came with the library that mpi4py loads"
+        )
+    if world and world.size > 1 and found.launcher == "none":
+        return (
+            f"MPI sees a world of {world.size}, from a launcher that anycomm doesn't know; import "
+            "mpi4py.MPI before init to join it, or set WORLD_SIZE=1 to run alone"
+        )
+    return None

@@ -42,7 +42,8 @@ def _launcher(launch: Launch) -> Iterator[Finding]:
             f"RANK and WORLD_SIZE contradict {launch.launcher}, which anycomm follows",
             "unset them, or torch.distributed will see another world",
         )
-    if launch.launcher == "openmpi" and len(os.sched_getaffinity(0)) == 1 < (os.cpu_count() or 1):
+    pinned = len(os.sched_getaffinity(0)) == 1 < (os.cpu_count() or 1)
+    if pinned and launch.launcher in ("openmpi", "pmix"):
         yield Finding(
             "launcher",
             "the process is pinned to one core, its helper threads too",

@@ -59,7 +59,8 @@ class Launch(NamedTuple):
     """What the launcher told this process."""
 
     launcher: str
-    """One of none, anycomm, openmpi, mpich, torchrun, paddle, slurm and env."""
+    """One of none, anycomm, openmpi, mpich, pmix, flux, pals, jsrun, torchrun, paddle, slurm, env,
+    and mpi for a launcher that only MPI knows. Any other that speaks PMI counts as mpich."""
     rank: int
     size: int
     local_rank: int | None
@@ -67,11 +68,15 @@ class Launch(NamedTuple):
     address: tuple[str, int] | None
     """The host and port at which to meet rank 0, if any was given."""
     job: str
-    """Equal on the ranks of one attempt at one job, and on no other job's on their host."""
+    """Equal on the ranks of one attempt at one job, and on no other job's on their host. Empty if
+    nothing tells this job from another."""
 
 
 Broadcast = Callable[[str, bytes | None, float], bytes]
-"""`broadcast(key, data, timeout)`: gives rank 0's `data` to every rank; the others pass None."""
+"""`broadcast(key, data, timeout)`: gives rank 0's `data` to every rank; the others pass None.
+
+An `init` that is tried again after it failed to gather the ranks repeats its key and its data.
+"""
 
 
 class Hooks:
@@ -94,3 +99,10 @@ class Hooks:
     @hookspec(firstresult=True)
     def anycomm_rendezvous(self, launch: Launch) -> Broadcast | None:
         """A way to reach the other hosts that this launcher offers, or None."""
+
+    @hookspec(firstresult=True)
+    def anycomm_job_size(self, timeout: float) -> tuple[int, int] | None:
+        """The number of ranks in the job and on this host, for a launcher that sets only ranks.
+
+        Collective the first time. Raises BackendUnavailableError to say why it can't be found.
+        """

@@ -23,7 +23,10 @@ _SAVING_SHARE = 0.02  # the largest share of the run's time to spend on saving p
 def _console() -> Console:
     """Open MPI gives a rank a terminal even when mpirun is piped, so look at mpirun's own."""
     terminal = None
-    if "OMPI_COMM_WORLD_RANK" in os.environ and "TTY_COMPATIBLE" not in os.environ:
+    if (
+        os.environ.keys() & {"OMPI_COMM_WORLD_RANK", "PRTE_LAUNCHED"}
+        and "TTY_COMPATIBLE" not in os.environ
+    ):
         try:
             final = os.readlink(f"/proc/{os.getppid()}/fd/1")
         except OSError:

@@ -16,6 +16,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, Protocol
 
+from anycomm._control import network
 from anycomm._launch import spawn
 from anycomm.harness.conformance._connection import STARTUP_TIMEOUT, VARIABLE, Payload, read, write
 
@@ -172,7 +173,7 @@ class Processes:
     def _listen(self, family: socket.AddressFamily, address: Any) -> socket.socket:
         listener = socket.socket(family)
         listener.bind(address)
-        listener.listen(socket.SOMAXCONN)
+        listener.listen(network.BACKLOG)
         self._listeners.append(listener)
 
         def accept() -> None:

@@ -164,6 +164,8 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    if "PMI_PORT" in os.environ:  # MPICH signs off in C's exit, or mpiexec kills the job
+        sys.exit()
     # Tearing the frameworks' modules down would take longer than a hundred cases.
     atexit._run_exitfuncs()
     sys.stdout.flush()
