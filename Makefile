@@ -37,7 +37,7 @@ test-slow: setup ## the long and the huge tests, one at a time
 test-gpu: ## check the GPU backends that $(PYTHON) has, on real GPUs
 	$(PYTHON) scripts/test-gpu $(ARGS)
 
-check-install: .venv/installed ## install the wheel and the git URL in clean environments
+check-install: .venv/installed ## install the wheel and the git URL on conda-forge's Python
 	$(DEV) python scripts/check-install
 
 bench: setup ## measure the speed targets against the libraries called directly
