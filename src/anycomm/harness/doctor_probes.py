@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from anycomm._control import network
+from anycomm._runtime import memfd
 from anycomm.plugin import Launch
 
 _ENOUGH_SHM = 256 << 20
@@ -41,7 +42,8 @@ def _launcher(launch: Launch) -> Iterator[Finding]:
             f"RANK and WORLD_SIZE contradict {launch.launcher}, which anycomm follows",
             "unset them, or torch.distributed will see another world",
         )
-    if launch.launcher == "openmpi" and len(os.sched_getaffinity(0)) == 1 < (os.cpu_count() or 1):
+    pinned = len(os.sched_getaffinity(0)) == 1 < (os.cpu_count() or 1)
+    if pinned and launch.launcher in ("openmpi", "pmix"):
         yield Finding(
             "launcher",
             "the process is pinned to one core, its helper threads too",
@@ -90,7 +92,7 @@ def _interfaces(several_hosts: bool) -> Iterator[Finding]:
 
 def _shared_memory() -> Iterator[Finding]:
     try:
-        with open(os.memfd_create("anycomm-doctor"), "wb") as file:
+        with open(memfd.create(b"anycomm-doctor"), "wb") as file:
             file.truncate(1 << 20)
             mmap.mmap(file.fileno(), 1 << 20).close()
     except OSError as error:
