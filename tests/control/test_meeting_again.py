@@ -12,10 +12,11 @@ import pytest
 import anycomm
 import launched
 import ranks
+from anycomm._control import rendezvous
 from anycomm._launch import spawn
 from anycomm._launch.detect import detect
 from anycomm._runtime import join
-from hosts import ADDRESSES, two_hosts
+from hosts import ADDRESSES, CABLE, two_hosts
 from launched import attempt, free_port, python
 
 WORKER = """
@@ -115,3 +116,27 @@ def test_the_inits_of_several_threads_pair_in_order():
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     seen = launched.values([python(RANK=rank, **job) for rank in range(2)], in_threads)
     assert seen == [[[0, 0], [1, 1], [2, 2]]] * 2
+
+
+def through_torchs_store():
+    """Rank 1 forgets its earlier inits, as a fresh process would have none."""
+    import torch.distributed as dist
+
+    os.environ["GLOO_SOCKET_IFNAME"] = CABLE
+    dist.init_process_group("gloo")
+    seen = retries("torch-gloo")
+    if dist.get_rank() == 1:
+        rendezvous._invitations.clear()
+        sys.modules["anycomm_torch._rendezvous"]._read.clear()
+    dist.barrier()
+    with anycomm.init("torch-gloo", timeout=60) as comm:
+        comm.barrier()
+    dist.destroy_process_group()
+    return seen
+
+
+def test_so_can_one_whose_hosts_meet_through_torchs_store():
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": 29500}
+    with two_hosts() as hosts:
+        lines = [[*hosts.on(rank), *python(RANK=rank, **job)] for rank in range(2)]
+        assert [len(errors) for errors in launched.values(lines, through_torchs_store)] == [2, 2]

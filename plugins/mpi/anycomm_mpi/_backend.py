@@ -14,6 +14,8 @@ _RANK = struct.Struct("!i")
 
 
 class MpiBackend(Calls, Backend):
+    _closes_with_work_in_flight = True  # MPI allows it, and `abort` would cut MPI_Finalize short
+
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         Backend.__init__(self, rank, size, device, bootstrap)
         world = MPI.COMM_WORLD

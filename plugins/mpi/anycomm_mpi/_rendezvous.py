@@ -25,9 +25,11 @@ _collectives: dict[str, tuple[Any, bytearray]] = {}
 
 _WATCHDOG = """
 import os, select, signal, sys
-if not select.select([0], [], [], float(sys.argv[2]))[0]:
-    print(sys.argv[3], file=sys.stderr, flush=True)
-    os.kill(int(sys.argv[1]), signal.SIGKILL)
+for _ in range(int(float(sys.argv[2]) / 0.1) + 1):  # in steps, so that a suspension is only one
+    if select.select([0], [], [], 0.1)[0]:
+        sys.exit()
+print(sys.argv[3], file=sys.stderr, flush=True)
+os.kill(int(sys.argv[1]), signal.SIGKILL)
 """
 
 
@@ -36,7 +38,6 @@ def offer(launch: Launch) -> Broadcast | None:
         return None
 
     def broadcast(key: str, data: bytes | None, timeout: float) -> bytes:
-        limit = time.monotonic() + timeout
         try:
             MPI = _start(f"rank {launch.rank}", timeout, _WITH_AN_ADDRESS)
             if MPI.COMM_WORLD.size != launch.size:
@@ -52,7 +53,7 @@ def offer(launch: Launch) -> Broadcast | None:
                 buffer[: 2 + len(data)] = len(data).to_bytes(2) + data
             _collectives[key] = MPI.COMM_WORLD.Ibcast(buffer, 0), buffer
         late = f"rank {launch.rank} waited {timeout:.3g} s in init for rank 0, or a rank that MPI"
-        buffer = _result(key, limit, f"{late} relays through")
+        buffer = _result(key, timeout, f"{late} relays through")
         return bytes(buffer[2 : 2 + int.from_bytes(buffer[:2])])
 
     return broadcast
@@ -73,7 +74,7 @@ def job_size(timeout: float) -> tuple[int, int]:
         hosts = bytearray(len(_HOST) * MPI.COMM_WORLD.size)
         _collectives["hosts"] = MPI.COMM_WORLD.Iallgather(_HOST, hosts), hosts
     late = f"a rank waited {timeout:.3g} s in init for the others"
-    hosts = _result("hosts", time.monotonic() + timeout, late)
+    hosts = _result("hosts", timeout, late)
     return len(hosts) // len(_HOST), hosts.count(_HOST)
 
 
@@ -89,14 +90,15 @@ def _wrong_library(MPI: Any) -> BackendUnavailableError:
     )
 
 
-def _result(key: str, limit: float, late: str) -> bytearray:
+def _result(key: str, seconds: float, late: str) -> bytearray:
     request, buffer = _collectives[key]
     pause = 0.0002
     try:
         while request and not request.Test():  # one that has completed is false
-            if time.monotonic() > limit:
+            if seconds < 0:
                 raise CommTimeoutError(f"{late}; check that every rank calls init")
             time.sleep(pause)
+            seconds -= pause  # the clock would count the time that the job was suspended
             pause = min(pause * 1.1, 0.02)
     except BaseException:
         _library.in_doubt = True

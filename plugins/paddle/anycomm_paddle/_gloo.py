@@ -27,7 +27,10 @@ def _scratch(nbytes: int, dtype: str = "uint8") -> Buffer:
 
 @cache
 def _every_byte() -> int:
-    file = os.memfd_create("anycomm-bytes")
+    # conda's and uv's Pythons have no os function for this. The flag is MFD_CLOEXEC.
+    file: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"anycomm-bytes", 1)
+    if file < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.write(file, bytes(range(256)))
     return file
 

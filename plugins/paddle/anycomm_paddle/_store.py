@@ -77,7 +77,7 @@ def _read_request(sock: socket.socket) -> tuple[int, bytes, bytes]:
 
 class _Server:
     def __init__(self, host: str) -> None:
-        self._listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
+        self._listener = socket.create_server((host, 0), backlog=65535)  # the kernel lowers it
         self._listener.settimeout(None)
         self._states: dict[bytes, _GroupState] = {}
         self.address = Address(host, self._listener.getsockname()[1], secrets.token_hex(16))

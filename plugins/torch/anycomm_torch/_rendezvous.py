@@ -1,7 +1,6 @@
 """Reaches other hosts through a store that torch already runs: torchrun's, or the user's."""
 
 import atexit
-import hashlib
 import importlib.util
 import os
 import sys
@@ -36,9 +35,21 @@ def store_broadcast(launch: Launch) -> Broadcast | None:
 
 def _broadcast_via(connect: Callable[[], Any], launch: Launch) -> Broadcast:
     def broadcast(key: str, data: bytes | None, timeout: float) -> bytes:
-        return _Exchange(connect, launch, key, data).result(timeout)
+        # One store key serves every init, since a fresh process counts them differently.
+        while _writers:
+            _writers.pop().cancel()
+        earlier = {record for other, record in _read.items() if other != key}
+        exchange = _Exchange(connect, launch, earlier, data)
+        if data is not None:
+            _writers.append(exchange)
+        _read[key] = exchange.result(timeout)
+        return _read[key]
 
     return broadcast
+
+
+_writers: list["_Exchange"] = []
+_read: dict[str, bytes] = {}
 
 
 class _Exchange(threading.Thread):
@@ -50,10 +61,11 @@ class _Exchange(threading.Thread):
     """
 
     def __init__(
-        self, connect: Callable[[], Any], launch: Launch, key: str, data: bytes | None
+        self, connect: Callable[[], Any], launch: Launch, earlier: set[bytes], data: bytes | None
     ) -> None:
         super().__init__(name="anycomm-store", daemon=True)
-        self._connect, self._launch, self._key, self._data = connect, launch, key, data
+        self._connect, self._launch, self._key, self._data = connect, launch, "anycomm", data
+        self._earlier = earlier
         self._connected = False
         self._error: Exception | None = None
         self._done = threading.Event()
@@ -62,7 +74,7 @@ class _Exchange(threading.Thread):
 
     def result(self, timeout: float) -> bytes:
         self._seconds, deadline = timeout, Deadline(timeout)
-        atexit.register(self._cancel)
+        atexit.register(self.cancel)
         self.start()
         try:
             while not (self._done.wait(0.05) or deadline.passed()):
@@ -96,26 +108,31 @@ class _Exchange(threading.Thread):
         except Exception as error:
             self._error = error
         self._done.set()
-        atexit.unregister(self._cancel)
+        atexit.unregister(self.cancel)
 
     def _write(self, store: Any, data: bytes) -> None:
-        store.set(f"{self._key}/data", data)
+        exchange = os.urandom(8)
+        store.set(f"{self._key}/data", exchange + data)
         self._done.set()
         for _ in self._polls():
-            store.add(f"{self._key}/heartbeat", 1)
-            if store.add(self._readers(data), 0) >= self._launch.size - 1:
+            if store.add(self._readers(exchange), 0) >= self._launch.size - 1:
                 return
+            store.add(f"{self._key}/heartbeat", 1)
 
     def _read(self, store: Any) -> None:
         before = store.add(f"{self._key}/heartbeat", 0)
         for _ in self._polls():
-            if store.add(f"{self._key}/heartbeat", 0) != before:
-                self._data = data = bytes(store.get(f"{self._key}/data"))
-                store.add(self._readers(data), 1)
+            if (beat := store.add(f"{self._key}/heartbeat", 0)) == before:
+                continue
+            before, value = beat, bytes(store.get(f"{self._key}/data"))
+            if value[8:] not in self._earlier:
+                self._data, readers = value[8:], self._readers(value[:8])
+                if store.add(f"{readers}/{self._launch.rank}", 1) == 1:
+                    store.add(readers, 1)
                 return
 
-    def _readers(self, data: bytes) -> str:
-        return f"{self._key}/readers/{hashlib.sha256(data).hexdigest()}"
+    def _readers(self, exchange: bytes) -> str:
+        return f"{self._key}/readers/{exchange.hex()}"
 
     def _polls(self) -> Iterator[None]:
         deadline, pause = Deadline(self._seconds), 0.002
@@ -123,7 +140,7 @@ class _Exchange(threading.Thread):
             yield
             pause = min(pause * 1.2, 0.2)
 
-    def _cancel(self) -> None:
+    def cancel(self) -> None:
         """Stop the thread: if it returns from torch while Python shuts down, the process aborts."""
         self._cancelled.set()
         self.join(0.5)

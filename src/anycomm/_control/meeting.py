@@ -3,10 +3,10 @@
 import hashlib
 import os
 import sys
-import time
 
 from anycomm._control import network
 from anycomm._control.protocol import Failed
+from anycomm._core import clock
 from anycomm._errors import CommError, CommTimeoutError, PeerLostError
 
 _ERRORS = {kind.__name__: kind for kind in (CommError, CommTimeoutError, PeerLostError)}
@@ -16,13 +16,13 @@ _NOTICE_SECONDS = 10.0
 class Deadline:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self._start = time.monotonic()
+        self._start = clock.now()
         self._noticed = False
         self.likely_cause = ""
         """What `notice` prints when it is given no cause."""
 
     def spent(self) -> float:
-        return time.monotonic() - self._start
+        return clock.now() - self._start
 
     def left(self, at_most: float = 86400.0) -> float:
         return max(0.0, min(self.timeout - self.spent(), at_most))

@@ -8,7 +8,18 @@ import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from types import UnionType
-from typing import Any, Literal, Required, TypedDict, TypeVar, Union, cast, get_args, get_origin
+from typing import (
+    Any,
+    Literal,
+    NotRequired,
+    Required,
+    TypedDict,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+)
 
 Message = dict[str, Any]
 """A message whose fields have not been checked. `parse` gives it one of the types below."""
@@ -164,6 +175,7 @@ class Timeout(TypedDict):
     wait: Wait
     seconds: float
     members: list[int]
+    may_leave: NotRequired[bool]  # it is in `close`, and needs nothing more of the other ranks
 
 
 class Closing(TypedDict):
@@ -173,6 +185,7 @@ class Closing(TypedDict):
     group: int
     rank: int  # in the group, as are the peers below
     collectives: int
+    abandoned: NotRequired[int]  # those of them that the other ranks need not make
     messages: list[tuple[int, int, int]]  # peer, sent, received
 
 
@@ -213,10 +226,11 @@ class Dump(TypedDict):
 
 
 class Closed(TypedDict):
-    """The hub sends it once every member has."""
+    """The hub sends it once every member has, or earlier to one that has timed out and may leave."""
 
     t: Literal["closed"]
     group: int
+    absent: NotRequired[list[int]]
 
 
 # From the hub to a rank
@@ -326,7 +340,7 @@ def _test_for(hint: Any) -> _Test:
         allowed = get_args(hint)
         return lambda value: value in allowed
     parts = [_test_for(part) for part in get_args(hint)]
-    if origin is Required:
+    if origin in (Required, NotRequired):
         return parts[0]
     if origin in (Union, UnionType):
         return lambda value: any(part(value) for part in parts)

@@ -20,6 +20,7 @@ from anycomm._control.meeting import Deadline
 from anycomm._control.protocol import AddressRecord, Redirect
 from anycomm._control.rendezvous_client import ServerAddress, wait_for_redirect
 from anycomm._control.rendezvous_server import RendezvousServer
+from anycomm._core import clock
 from anycomm._errors import CommError, PeerLostError
 from anycomm.plugin._hooks import Broadcast, Launch
 from anycomm.plugin._registry import registry
@@ -239,7 +240,7 @@ def _wait_for_all(
                 raise CommError(server.hint, [0])
             else:
                 deadline.notice(0, server.hint)
-        if server.serve(deadline.left(0.1 if address else 60.0)):
+        if server.serve(deadline.left(clock.LOOK_SECONDS)):
             return
         if not deadline.left() and not (address and needed):
             raise server.absence(f"within {deadline.timeout:g} s")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from anycomm._control import rendezvous
 from anycomm._control.client import join_hub
 from anycomm._control.hub_lease import HubLease
+from anycomm._core import clock
 from anycomm._errors import CommError, CommTimeoutError
 from anycomm._runtime.adoption import within
 from anycomm._runtime.monitor import Job, current_hub_id, reap_hubs
@@ -54,8 +55,10 @@ def _in_turn(job: str, timeout: float) -> Iterator[None]:
     try:
         with _turns:
             _waiting.append(entry)
-            if not _turns.wait_for(first, min(timeout, threading.TIMEOUT_MAX)):
-                raise CommTimeoutError(f"init waited {timeout:g} s for another thread's init")
+            deadline = clock.now() + timeout
+            while not _turns.wait_for(first, clock.LOOK_SECONDS):
+                if clock.now() > deadline:
+                    raise CommTimeoutError(f"init waited {timeout:g} s for another thread's init")
         yield
     finally:
         with _turns, contextlib.suppress(ValueError):

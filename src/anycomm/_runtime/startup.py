@@ -127,7 +127,7 @@ def _starting(group: Group) -> Iterator[None]:
 @exit_handlers.deferring()
 def _start(settings: Settings, adoption: Adoption | None) -> Communicator:
     settings = settings.checked()
-    found = detect() if adoption is None else _detect_leniently()
+    found = detect(timeout=settings.timeout) if adoption is None else _detect_leniently()
     process.install(alone=(adoption or found).size == 1)
     job = join(found, adoption, settings.timeout)
     group = Group(job, 0, list(range(job.size)), settings.timeout)
@@ -148,7 +148,7 @@ def _start(settings: Settings, adoption: Adoption | None) -> Communicator:
 def _detect_leniently() -> Launch:
     """An adopted group needs no launcher, so its variables are only a hint."""
     try:
-        return detect()
+        return detect(timeout=None)
     except ValueError:
         return detect({})
 
