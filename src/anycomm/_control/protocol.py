@@ -226,7 +226,7 @@ class Dump(TypedDict):
 
 
 class Closed(TypedDict):
-    """The hub sends it once every member has, or earlier to one that has timed out and may leave."""
+    """The hub sends it once every member has, or to one that has timed out and may leave."""
 
     t: Literal["closed"]
     group: int
