@@ -261,28 +261,40 @@ def test_results_that_a_failing_peer_has_vouched_for_stand():
     assert ranks.values(lose_a_peer_after_a_call, 2, "aborts") == [None, None]
 
 
-def fail_while_others_compute(backend, how):
-    comm = anycomm.init(backend, timeout=600)
-    with contextlib.suppress(SystemExit):
-        sys.exit(9)  # one that is caught says nothing
-    comm.barrier()
+FAILING = """
+import atexit, sys, time, numpy as np, anycomm
+
+def main():
+    comm = anycomm.init(timeout=600)
+    try:
+        sys.exit(9)
+    except SystemExit:
+        comm.barrier()
     if comm.rank == 0:
         comm.all_reduce(np.ones(1), async_op=True)
         atexit.register(print, "handler ran")
-        if how == "raise":
-            raise SystemExit(3)
-        sys.exit(3)
-    while not comm._lifecycle.group.fault:  # as good as computing for ever
+        return 3
+    while not (fault := comm._lifecycle.group.fault):  # as good as computing for ever
         time.sleep(0.01)
-    print(comm._lifecycle.group.fault.text, flush=True)
-    time.sleep(600 if backend == "mpi" else 0)
+    print(fault.text, flush=True)
+    time.sleep(600 if comm.backend == "mpi" else 0)
+"""
 
 
-@pytest.mark.parametrize(("backend", "how"), [("shm", "exit"), ("shm", "raise"), ("mpi", "exit")])
-def test_a_failing_status_ends_a_rank_without_waiting_for_the_others(backend, how):
-    failing, other = ranks.run(fail_while_others_compute, 2, backend, how, deadline=60)
-    assert failing.status == 3 and "handler ran" in failing.output
-    assert "rank 0 exited with status 3" in other.output
+@pytest.mark.parametrize(
+    ("backend", "ending"),
+    [
+        ("shm", "sys.exit(main())"),
+        ("shm", "raise SystemExit(main())"),
+        ("shm", "exit(main())"),
+        ("mpi", "sys.exit(main())"),
+    ],
+)
+def test_a_failing_status_ends_a_rank_without_waiting_for_the_others(backend, ending):
+    launch = [sys.executable, "-m", "anycomm", "run", "-n", 2, "--backend", backend]
+    job = ranks.command([*launch, sys.executable, "-c", FAILING + ending], deadline=60)
+    assert job.returncode == 3, job.stderr
+    assert "handler ran" in job.stdout and "rank 0 exited with status 3" in job.stdout
 
 
 def raise_beside_the_programs_own_mpi(_):

@@ -8,8 +8,8 @@ import functools
 import gc
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any, NoReturn
+
+from anycomm._runtime import sys_exit
 
 _requested: int | None = None
 
@@ -46,18 +46,4 @@ def watch() -> None:
     (attributes,) = gc.get_referents(vars(SystemExit))
     attributes["code"] = property(get_code, slot.__set__, slot.__delete__, slot.__doc__)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
-    if sys.version_info < (3, 12):
-        sys.exit = _raising_an_instance(sys.exit)
-
-
-def _raising_an_instance(exit: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
-    """In Python 3.11, `sys.exit` makes no exception object unless something catches it."""
-
-    @functools.wraps(exit)
-    def wrapper(status: object = None, /) -> NoReturn:
-        try:
-            exit(status)
-        except SystemExit:
-            raise
-
-    return wrapper
+    sys_exit.raise_instances()

@@ -13,9 +13,9 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from anycomm._control.faults import Fault
-from anycomm._core import clock, progress, watchdog
+from anycomm._core import clock, progress
 from anycomm._errors import CommError, CommTimeoutError, traceback_of
-from anycomm._runtime import dump, exit_handlers, exit_status
+from anycomm._runtime import dump, exit_handlers, exit_status, watchdog
 from anycomm._runtime.group import Group
 from anycomm._runtime.health import ABORTER
 from anycomm._runtime.monitor import jobs
@@ -37,15 +37,18 @@ def identity() -> str:
     return os.urandom(6).hex()
 
 
-def install(alone: bool) -> None:
-    global _in_a_job
+def install() -> None:
     _install_once()
     exit_handlers.register_last(_after_exit_handlers)
-    if not alone:
-        _in_a_job = True
-        exit_status.watch()
-        if _is_forked():
-            os._exit = _exit_forked
+
+
+def enter_job() -> None:
+    """From now on, other ranks depend on how this process ends."""
+    global _in_a_job
+    _in_a_job = True
+    exit_status.watch()
+    if _is_forked():
+        os._exit = _exit_forked
 
 
 @functools.cache
@@ -78,7 +81,8 @@ def _close_all() -> bool:
         except CommError as error:
             dump.say(f"anycomm.{type(error).__name__} at exit: {error}")
             well &= isinstance(error, CommTimeoutError) and not closing.spoilt
-        except KeyboardInterrupt:
+        except BaseException as error:  # such as Ctrl-C
+            dump.say(traceback_of(error))
             well = False
     # A thread that leaves a C++ library while Python is ending aborts the process.
     deadline = clock.now() + ABORT_SECONDS

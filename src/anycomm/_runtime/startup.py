@@ -126,9 +126,11 @@ def _starting(group: Group) -> Iterator[None]:
 
 @exit_handlers.deferring()
 def _start(settings: Settings, adoption: Adoption | None) -> Communicator:
+    process.install()
     settings = settings.checked()
     found = detect(timeout=settings.timeout) if adoption is None else _detect_leniently()
-    process.install(alone=(adoption or found).size == 1)
+    if (adoption or found).size > 1:
+        process.enter_job()
     job = join(found, adoption, settings.timeout)
     group = Group(job, 0, list(range(job.size)), settings.timeout)
     group.name, group.check_setting = settings.backend or "anycomm", settings.check

@@ -169,16 +169,17 @@ def test_an_error_in_nccl_aborts_every_group(tmp_path):
 
 def exit_during_a_slow_abort():
     from anycomm._runtime import shutdown
+    from plugins.torch.cuda_double import ProcessGroupNCCL
 
-    double, comm = start()
-    abort, shutdown.ABORT_SECONDS = double.ProcessGroupNCCL.abort, 0
+    abort, shutdown.ABORT_SECONDS = ProcessGroupNCCL.abort, 0
 
     def slow(group):
         time.sleep(2)
         abort(group)
         print("aborted;", end="")
 
-    double.ProcessGroupNCCL.abort = slow
+    ProcessGroupNCCL.abort = slow
+    _, comm = start()
     comm.abort()
     comm.close()
 
