@@ -66,6 +66,7 @@ class GroupHealth(Health):
         self.expired = False
         self.dropped: list[tuple[Call, bool]] = []
         """The calls that never finished, each with whether it was blocking."""
+        self._released = False
         self.abandons_work = False
         """All ranks closed in good order, but work was left that nobody needs."""
         self._aborters: list[threading.Thread] = []  # under `news`
@@ -260,6 +261,7 @@ class GroupHealth(Health):
                 _never_freed.append(request)
         self.executor.checker.release()
         self._abort_backends()
+        self._released = True
 
     def _abort_backends(self) -> None:
         """On other threads, since aborting may block, and this may be the monitor thread."""
@@ -289,9 +291,10 @@ class GroupHealth(Health):
     def await_release(self, seconds: float) -> None:
         """Give the other threads time to leave a broken communicator, and its backends to abort."""
         deadline = clock.now() + seconds
-        while self.users and clock.now() < deadline:
-            time.sleep(0.001)
         self.release_unless_used()
+        while not self._released and clock.now() < deadline:  # another thread may be in `release`
+            time.sleep(0.001)
+            self.release_unless_used()
         with self.news:
             aborters = self._aborters.copy()
         for thread in filter(threading.Thread.is_alive, aborters):

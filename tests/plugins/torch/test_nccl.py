@@ -171,7 +171,7 @@ def exit_during_a_slow_abort():
     from anycomm._runtime import shutdown
     from plugins.torch.cuda_double import ProcessGroupNCCL
 
-    abort, shutdown.ABORT_SECONDS = ProcessGroupNCCL.abort, 0
+    abort = ProcessGroupNCCL.abort
 
     def slow(group):
         time.sleep(2)
@@ -180,6 +180,7 @@ def exit_during_a_slow_abort():
 
     ProcessGroupNCCL.abort = slow
     _, comm = start()
+    shutdown.ABORT_SECONDS = 0.5  # so that close leaves the wait to the exit
     comm.abort()
     comm.close()
 
