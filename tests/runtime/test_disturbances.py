@@ -27,7 +27,7 @@ def own_hub():
 
 
 def stop_the_hub(call, folder):
-    comm = anycomm.init("shm", timeout=60, check=False if call == "flood" else None)
+    comm = anycomm.init("shm", timeout=60, check=False if call in ("flood", "trickle") else None)
     hub = comm.broadcast_object(own_hub())
     os.kill(hub, signal.SIGSTOP)
     with pytest.raises(anycomm.CommError) as caught:
@@ -37,13 +37,14 @@ def stop_the_hub(call, folder):
             comm.close(timeout=1)
         while True:
             comm.all_reduce(np.ones(1), timeout=1)
+            time.sleep(0.1 * (call == "trickle"))
     (folder / str(comm.rank)).touch()
     if len(list(folder.iterdir())) == 2:
         os.kill(hub, signal.SIGCONT)
     return type(caught.value), caught.value.ranks, str(caught.value)
 
 
-@pytest.mark.parametrize("call", ["flood", "split", "close"])
+@pytest.mark.parametrize("call", ["flood", "trickle", "split", "close"])
 def test_a_stopped_hub_is_named_at_the_calls_deadline(call, tmp_path):
     for kind, blamed, text in ranks.values(stop_the_hub, 2, call, tmp_path):
         assert (kind, blamed) == (anycomm.CommTimeoutError, ()), text
@@ -70,6 +71,21 @@ def pause_the_hub():
 
 def test_a_hub_that_resumes_gets_every_call_that_it_missed():
     assert ranks.values(pause_the_hub, 2) == [True, True]
+
+
+def run_ahead():
+    with anycomm.init("shm", timeout=60, check=False) as comm:
+        if comm.rank == 0:
+            for _ in range(55):
+                comm.send(np.ones(1), 1, timeout=1)
+                time.sleep(0.1)
+        else:
+            time.sleep(6)
+            return sum(comm.recv(np.zeros(1), 0)[0] for _ in range(55))
+
+
+def test_a_hub_with_nothing_to_verify_is_not_taken_for_a_stopped_one():
+    assert ranks.values(run_ahead, 2) == [None, 55]
 
 
 def kill_the_hub():

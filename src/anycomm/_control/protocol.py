@@ -213,7 +213,7 @@ class Answer(RankState, CallDescription):
     query: int
 
 
-# In both directions: a rank sends it, and the hub sends it to all.
+# In both directions: a rank sends it, and the hub answers or passes it on.
 
 
 class FaultNotice(TypedDict):
@@ -223,6 +223,12 @@ class FaultNotice(TypedDict):
 
 class Dump(TypedDict):
     t: Literal["dump"]
+
+
+class Ping(TypedDict):
+    """The hub sends it back."""
+
+    t: Literal["ping"]
 
 
 class Closed(TypedDict):

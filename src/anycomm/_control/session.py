@@ -24,6 +24,7 @@ _ACCEPTED: dict[str, type] = {
     "status": protocol.Status,
     "fault": protocol.FaultNotice,
     "dump": protocol.Dump,
+    "ping": protocol.Ping,
     "open": protocol.Open,
     "gather": protocol.Gather,
     "log": protocol.Log,
@@ -180,6 +181,9 @@ class Session:
 
     def _on_dump(self, rank: int, message: protocol.Dump) -> None:
         self._send(self._present, message)
+
+    def _on_ping(self, rank: int, message: protocol.Ping) -> None:
+        self._send([rank], message)
 
     def _on_open(self, rank: int, message: protocol.Open) -> None:
         if message["id"] not in self._groups:

@@ -11,7 +11,6 @@ from anycomm._runtime.health import GroupHealth
 from anycomm.plugin import Backend
 
 MOST_CALLS = 1 << 16
-MOST_BACKLOG = 1 << 20  # bytes
 
 
 class HubChecker(BackgroundChecker):
@@ -27,6 +26,8 @@ class HubChecker(BackgroundChecker):
     def flush(self) -> None:
         group = self._group
         with self._lock:
+            if self.unsent:
+                group.job.expect_answer()
             while self.unsent:
                 calls = self.unsent[:MOST_CALLS]
                 del self.unsent[: len(calls)]
@@ -35,8 +36,7 @@ class HubChecker(BackgroundChecker):
                     packed = binascii.b2a_base64(call_log.signatures(some)).decode()
                     message = {"t": "log", "group": group.key, "lane": lane, "signatures": packed}
                     group.job.send(message)
-            control = group.job.control
-            self.backlogged = control is not None and control.backlog > MOST_BACKLOG
+            self.backlogged = group.job.hub_is_behind()
 
     def wait(self, call: Call, seconds: float) -> None:
         with self._group.news:

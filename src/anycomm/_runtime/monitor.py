@@ -1,5 +1,6 @@
 """The state of one `init` or `adopt` in this process, and its thread that talks to the hub."""
 
+import math
 import os
 import threading
 import time
@@ -20,6 +21,8 @@ TICK_SECONDS = clock.LOOK_SECONDS
 VERDICT_SECONDS = 2.0
 """How long the hub gets to diagnose a fault before this rank reports its own account."""
 REAP_SECONDS = 0.5
+PING_SECONDS = 1.0
+MOST_BACKLOG = 1 << 20  # bytes
 
 jobs: list["Job"] = []
 """The open ones, oldest first. Any thread may add or remove one, so iterate over a copy."""
@@ -65,6 +68,8 @@ class Job:
         # Faults to report at a given time if the hub sends none. Any thread appends; the monitor
         # pops.
         self._fallbacks: list[tuple[float, GroupHealth, Fault]] = []
+        # The monitor sets both at every message. Any thread that pings sets the second.
+        self._heard_at, self._pinged_at = clock.now(), math.inf
         self._reported: object = None  # the last call that the hub was told of; monitor only
         self._leaving = False  # set by the thread that removes the last group; the monitor reads it
         self._monitor = threading.Thread(
@@ -121,6 +126,16 @@ class Job:
         """Have the hub diagnose a timeout or mismatch. If it sends no fault, use `fallback`."""
         self.send({**question, "group": group.key})
         self._fallbacks.append((clock.now() + VERDICT_SECONDS, group, fallback))
+
+    def expect_answer(self) -> None:
+        """Ping a hub that has been quiet. It may only be waiting for another rank's calls."""
+        if self._pinged_at == math.inf and (now := clock.now()) - self._heard_at > PING_SECONDS:
+            self._pinged_at = now
+            self.send(protocol.Ping(t="ping"))
+
+    def hub_is_behind(self) -> bool:
+        unread = self.control is not None and self.control.backlog > MOST_BACKLOG
+        return unread or clock.now() - self._pinged_at > VERDICT_SECONDS
 
     def hub_fault(self, kind: str, text: str) -> Fault:
         """The hub is out of reach. From another host, that may be because its whole host is."""
@@ -195,7 +210,10 @@ class Job:
         return {"last": f"{last} (pid {os.getpid()} on {os.uname().nodename})", "counts": counts}
 
     def _receive(self, message: protocol.Message) -> None:
+        self._heard_at, self._pinged_at = clock.now(), math.inf
         match message["t"]:
+            case "ping":
+                pass
             case "fault":
                 self.apply(Fault(*protocol.parse(message, protocol.FaultNotice)["fault"]))
             case "dump":
