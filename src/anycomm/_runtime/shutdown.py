@@ -24,8 +24,15 @@ class Closing:
     It may still finish while the other ranks are awaited, but is no reason to wait or to fail.
     """
 
-    def __init__(self, group: Group, timeout: float | None = None, exiting: bool = False) -> None:
+    def __init__(
+        self,
+        group: Group,
+        timeout: float | None = None,
+        exiting: bool = False,
+        drop_receives: bool = False,
+    ) -> None:
         self.group, self._timeout, self._exiting = group, timeout, exiting
+        self._drops_receives = exiting or drop_receives
         self._began, self._known = clock.now(), group.raised
         self._failure: BaseException | None = None
         self._settled = False  # whatever fails from then on is this rank's own backend
@@ -47,8 +54,10 @@ class Closing:
                 )
 
     def _is_unneeded(self, request: Request) -> bool:
+        if self._drops_receives and not request.blocking and all(map(_receives, request.calls())):
+            return True
         if self._exiting:  # only daemon threads are left
-            return request.blocking or bool(request.thread) or all(map(_receives, request.calls()))
+            return request.blocking or request.thread is not None
         others = (each for each in threading.enumerate() if each is not threading.current_thread())
         return any(each.ident == request.thread and each.daemon for each in others)
 
@@ -140,7 +149,7 @@ class Closing:
     def _was_needed(self, call: Call, blocking: bool) -> bool:
         if blocking or call.refusal or call in self._abandoned_calls:
             return False
-        return not (self._exiting and _receives(call))
+        return not (self._drops_receives and _receives(call))
 
     def _await_verification(self) -> list[Call]:
         group = self.group
@@ -159,9 +168,10 @@ def _with_doubt(error: CommError, group: Group, first: Call) -> CommError:
     return type(error)(f"{error}\n  rank {group.job.rank}'s {doubt}", error.ranks)
 
 
-def close(group: Group, timeout: float | None) -> None:
+def close(group: Group, timeout: float | None, drop_receives: bool = False) -> None:
+    """`drop_receives` is for torch.distributed, which lets a group end with receives posted."""
     if group.state != State.CLOSED:
-        closing = Closing(group, timeout)
+        closing = Closing(group, timeout, drop_receives=drop_receives)
         closing.finish_work()
         closing.end()
 

@@ -210,6 +210,25 @@ def test_a_timeout_names_the_rank(errors, case):
     assert errors[case].ranks == (1,)
 
 
+def end_with_receives_posted(file):
+    import threading
+
+    import torch
+
+    dist = join(file)
+    peer, group = 1 - dist.get_rank(), dist.new_group()
+    dist.irecv(torch.zeros(1), peer, group)
+    dist.destroy_process_group(group)
+    if peer:
+        threading.Thread(target=dist.irecv(torch.zeros(1), peer).wait, daemon=True).start()
+        dist.irecv(torch.zeros(1), peer).get_future()
+    dist.barrier()
+
+
+def test_a_group_or_a_program_may_end_with_receives_posted(tmp_path):
+    assert ranks.values(end_with_receives_posted, 2, str(tmp_path / "store")) == [None, None]
+
+
 def test_importing_torch_knows_nothing_of_anycomm():
     program = """
 import sys, torch.distributed as dist

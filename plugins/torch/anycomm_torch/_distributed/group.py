@@ -114,7 +114,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         try:
-            self.communicator.close()
+            self.communicator._lifecycle.close(None, drop_receives=True)
         except anycomm.CommTimeoutError as error:  # torch doesn't wait for work in flight
             warnings.warn(f"destroy_process_group stopped waiting: {error}", stacklevel=3)
 
