@@ -284,7 +284,7 @@ class GroupHealth(Health):
                 self._aborters.append(thread)
                 try:
                     thread.start()
-                except RuntimeError:  # none is to be had, as at exit before Python 3.12.3
+                except RuntimeError:  # none is to be had, as at exit on an early Python 3.12
                     if not on_streams:  # the driver stops a process's kernels when it ends
                         thread.run()
 
