@@ -37,8 +37,8 @@ class Client:
         lost connection."""
         data = protocol.encode(message)
         with self._sending:
-            if rest := data if self._unsent else data[self._write(data) :]:
-                self._unsent += rest
+            sent = 0 if self._unsent else self._write(data)
+            self._unsent += data[sent:]
 
     @property
     def backlog(self) -> int:

@@ -1,7 +1,6 @@
 """Deadlines and failure state of one communicator."""
 
 import os
-import posix
 import threading
 import time
 
@@ -164,7 +163,7 @@ class GroupHealth(Health):
                 f"because {self.name} can't be interrupted in {self.describe(calls[0])}"
             )
             dump.write(self.job, "before it was ended")
-            posix._exit(1)  # in a forked rank, `os._exit` is anycomm's own
+            os._exit(1)
         elif any(driver.abort_wakes_callers for driver in self.drivers):
             self._abort_backends()
 
@@ -294,7 +293,6 @@ class GroupHealth(Health):
         self.release_unless_used()
         while not self._released and clock.now() < deadline:  # another thread may be in `release`
             time.sleep(0.001)
-            self.release_unless_used()
         with self.news:
             aborters = self._aborters.copy()
         for thread in filter(threading.Thread.is_alive, aborters):
