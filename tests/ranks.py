@@ -59,6 +59,16 @@ def tagged(tag):
     return found
 
 
+def described(pids):
+    lines = []
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            state = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+            words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
+            lines.append(f"{pid}, in state {state}: {words}")
+    return "\n".join(lines)
+
+
 @contextlib.contextmanager
 def sandbox(env=None):
     """An environment whose processes must all be gone soon after the block."""
@@ -70,7 +80,7 @@ def sandbox(env=None):
         limit = time.monotonic() + 5
         while tagged(tag) and time.monotonic() < limit:
             time.sleep(0.02)
-        assert not tagged(tag), "processes were left behind"
+        assert not (left := tagged(tag)), f"processes were left behind:\n{described(left)}"
     finally:
         for pid in tagged(tag):
             with contextlib.suppress(ProcessLookupError):
@@ -129,8 +139,9 @@ def run(function, n, *args, env=None, deadline=120, start=None, within=()):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, SHOW_STACKS)
             time.sleep(0.5)
-            logs = "\n".join(f"--- rank {rank}\n{output(rank)}" for rank in start)
-            raise AssertionError(f"the ranks did not end in {deadline} s\n{logs}") from None
+            raise AssertionError(f"the ranks did not end in {deadline} s") from None
+        finally:  # pytest shows this with any failure, the sandbox's too
+            print(*(f"--- rank {rank}\n{output(rank)}" for rank in start), sep="\n")
         outcomes = []
         for index, rank in enumerate(start):
             file = folder / f"{rank}.value"
@@ -144,8 +155,8 @@ def run(function, n, *args, env=None, deadline=120, start=None, within=()):
 def values(function, n, *args, **options):
     """What each rank returned. Every rank must end well."""
     outcomes = run(function, n, *args, **options)
-    logs = "\n".join(f"--- rank {r}: {o.status}\n{o.output}" for r, o in enumerate(outcomes))
-    assert all(outcome.returned and outcome.status == 0 for outcome in outcomes), logs
+    ends = [(outcome.returned, outcome.status) for outcome in outcomes]
+    assert all(returned and status == 0 for returned, status in ends), f"(returned, status): {ends}"
     return [outcome.value for outcome in outcomes]
 
 

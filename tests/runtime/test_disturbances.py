@@ -26,10 +26,16 @@ def own_hub():
                 return int(pid)
 
 
+def stopped_hub(comm):
+    """Stop it once all ranks have left `init`, which one may do before the hub answers the next."""
+    hub = comm.all_gather_object(own_hub())[0]
+    os.kill(hub, signal.SIGSTOP)
+    return hub
+
+
 def stop_the_hub(call, folder):
     comm = anycomm.init("shm", timeout=60, check=False if call in ("flood", "trickle") else None)
-    hub = comm.broadcast_object(own_hub())
-    os.kill(hub, signal.SIGSTOP)
+    hub = stopped_hub(comm)
     with pytest.raises(anycomm.CommError) as caught:
         if call == "split":
             comm.split(0, timeout=1)
@@ -53,20 +59,18 @@ def test_a_stopped_hub_is_named_at_the_calls_deadline(call, tmp_path):
 
 def pause_the_hub():
     with anycomm.init("shm", timeout=60, check=False) as comm:
-        if comm.rank == 0:
-            os.kill(hub := own_hub(), signal.SIGSTOP)
+        hub = stopped_hub(comm)
         checker, x, calls = comm._lifecycle.group.executor.checker, np.ones(1), 300_000
 
-        def resume():
+        def resume():  # on every rank, since the first to be held up stops the others short
             while not checker.backlogged:
                 time.sleep(0.01)
             os.kill(hub, signal.SIGCONT)
 
-        if comm.rank == 0:
-            threading.Thread(target=resume, daemon=True).start()
+        threading.Thread(target=resume, daemon=True).start()
         for _ in range(calls):
             comm.all_reduce(x, "max")
-    return checker.verified[-1] == calls
+    return checker.verified[-1] == comm._lifecycle.group.collectives > calls
 
 
 def test_a_hub_that_resumes_gets_every_call_that_it_missed():
