@@ -317,16 +317,12 @@ def test_ctrl_c_ends_init(rank):
         assert "KeyboardInterrupt" in job.output()
 
 
-def waits_for_a_store():
-    import torch.distributed  # noqa: F401
-
-    waits_for_ever()
-
-
 def test_ctrl_c_ends_the_wait_for_torchruns_store():
     agent = {"TORCHELASTIC_RUN_ID": "a", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    agent["LOCAL_WORLD_SIZE"] = "1"  # the ranks of one host would meet without the store
     with socket.create_server(("127.0.0.1", 0)) as mute:
+        mute.settimeout(90)
         lines = plain(2, port=mute.getsockname()[1], started=[1])
-        with launched.start(lines, waits_for_a_store, env=agent) as job:
+        with launched.start(lines, waits_for_ever, env=agent) as job, mute.accept()[0]:
             job.interrupt()
             assert job.wait(20) == [-signal.SIGINT], job.output()

@@ -4,10 +4,12 @@ import atexit
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
 import uuid
+from functools import partial
 
 import numpy as np
 import pytest
@@ -309,6 +311,17 @@ def raise_beside_the_programs_own_mpi(_):
 def test_an_exception_ends_a_job_whose_other_ranks_are_in_their_own_mpi_call():
     outcome = ranks.run(raise_beside_the_programs_own_mpi, 2, "mpi", deadline=60)[1]
     assert outcome.status == 1 and "a bug on rank 1" in outcome.output
+
+
+def be_interrupted_and_end_slowly():
+    anycomm.init("shm").close()
+    sys.modules["__main__"].library = type("Slow", (), {"__del__": partial(time.sleep, 600)})()
+    raise KeyboardInterrupt
+
+
+def test_a_rank_that_is_slow_to_end_after_ctrl_c_still_dies_of_sigint():
+    outcomes = ranks.run(be_interrupted_and_end_slowly, 2, deadline=60)
+    assert [outcome.status for outcome in outcomes] == [-signal.SIGINT] * 2
 
 
 def keep_system_exit_as_it_was():

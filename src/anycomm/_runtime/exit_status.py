@@ -6,6 +6,7 @@ A failing rank must not wait for the others as a healthy one does.
 import ctypes
 import functools
 import gc
+import signal
 import sys
 import threading
 
@@ -15,9 +16,12 @@ _requested: int | None = None
 
 
 def current() -> int:
+    """Negative for a death by that signal, which is how Python ends after Ctrl-C."""
     if _requested is not None:
         return _requested
-    return 1 if uncaught() else 0
+    if (error := uncaught()) is None:
+        return 0
+    return -signal.SIGINT if type(error) is KeyboardInterrupt else 1
 
 
 def uncaught() -> BaseException | None:

@@ -1,5 +1,6 @@
 """Ends a process that is stuck in its own teardown, where no Python thread can run."""
 
+from libc.signal cimport SIG_DFL, raise_, signal
 from posix.unistd cimport _exit, sleep
 
 cdef extern from "pthread.h":
@@ -14,11 +15,18 @@ cdef void *run(void *unused) noexcept nogil:
     cdef unsigned left = seconds_left
     while left:
         left = sleep(left)
+    if exit_status < 0:
+        signal(-exit_status, SIG_DFL)
+        raise_(-exit_status)
+        _exit(128 - exit_status)  # a container's first process survives that
     _exit(exit_status)
 
 
 def exit_after(unsigned seconds, int status):
-    """Call it once. A process that can't start a thread any more goes without."""
+    """Call it once. A negative status is a signal to die of.
+
+    A process that can't start a thread any more goes without.
+    """
     global seconds_left, exit_status
     cdef pthread_t thread
     seconds_left, exit_status = seconds, status
