@@ -20,6 +20,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from dataclasses import dataclass
@@ -163,6 +164,18 @@ def values(function, n, *args, **options):
 def my_rank():
     names = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK")
     return next(int(os.environ[name]) for name in names if name in os.environ)
+
+
+def signal_the_next_wait(comm, number):
+    """A timer alone could fire before the call, on a busy machine."""
+
+    def send():
+        while not comm._lifecycle.group.waiting():
+            time.sleep(0.01)
+        time.sleep(0.2)  # so that the wait has stopped spinning
+        os.kill(os.getpid(), number)
+
+    threading.Thread(target=send, daemon=True).start()
 
 
 def _be_a_rank(folder):

@@ -1,7 +1,6 @@
 """Requests own their state: their order, their deadlines, their threads and their backend."""
 
 import itertools
-import os
 import signal
 import sys
 import threading
@@ -280,7 +279,7 @@ def interrupt_each_wait(backend):
         comm = anycomm.init(backend, timeout=30, check=check)
         if comm.rank == 0:
             signal.signal(signal.SIGUSR1, next(handlers))
-            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            ranks.signal_the_next_wait(comm, signal.SIGUSR1)
             with pytest.raises(Preempted):
                 wait(comm)
         else:

@@ -179,7 +179,7 @@ def spares_bystanders(comm, note):
 def interrupted(comm):
     comm.barrier()
     if comm.rank == 0:
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        ranks.signal_the_next_wait(comm, signal.SIGINT)
     comm.recv(ones(1), (comm.rank + 1) % comm.size)
 
 
