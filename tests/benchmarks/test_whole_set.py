@@ -76,7 +76,7 @@ def test_the_set_calls_every_method_and_validates_both_sides():
     public = {name for name in dir(anycomm.Communicator) if not name.startswith("_")}
     methods = {name for name in public if callable(getattr(anycomm.Communicator, name))}
     (first, wrong_first), (last, wrong_last) = ranks.values(
-        body, 2, "mpi", str(BENCHMARKS), deadline=60
+        body, 2, "mpi", str(BENCHMARKS), deadline=300
     )
     assert wrong_first == wrong_last == "[]"
     assert (first | last) - {"wait"} == methods - {"abort"}

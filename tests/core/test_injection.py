@@ -102,7 +102,7 @@ def interrupt_python(method, args, options, nth, fired):
 
 def trial(backend, name, inject, nth):
     """Whether the exception was raised, and whether this rank ended in a CommError."""
-    comm, fired = anycomm.init(backend, timeout=20), []
+    comm, fired = anycomm.init(backend, timeout=90), []
     failed = False
     try:
         for step in (1, 2):

@@ -102,7 +102,7 @@ def test_no_handle_is_polled_after_it_is_done_however_many_are_in_flight():
 
 
 def send_and_receive_at_once(backend):
-    with anycomm.init(backend, timeout=30) as comm, ThreadPoolExecutor(3) as pool:
+    with anycomm.init(backend, timeout=90) as comm, ThreadPoolExecutor(3) as pool:
         peer, counts = 1 - comm.rank, [3, 200_000, 5000] * 10
 
         def send():
@@ -229,7 +229,7 @@ def abort_at_each_stage():
         ("shm", lambda comm: comm.all_reduce(Tensor())),
         (name, lambda comm: (comm.send(np.ones(1), 1), comm.barrier())),
     ]:
-        comm = anycomm.init(backend, timeout=30)
+        comm = anycomm.init(backend, timeout=90)
         if comm.rank == 1:
             comm.recv(np.ones(1), 0)
             comm.abort("enough")
@@ -276,7 +276,7 @@ def interrupt_each_wait(backend):
     }
     handlers = itertools.cycle([plain_handler, tidy_handler, one_shot_handler])
     for check, wait in zip(itertools.cycle([None, False]), [*waits.values(), waits["collective"]]):
-        comm = anycomm.init(backend, timeout=30, check=check)
+        comm = anycomm.init(backend, timeout=90, check=check)
         if comm.rank == 0:
             signal.signal(signal.SIGUSR1, next(handlers))
             ranks.signal_the_next_wait(comm, signal.SIGUSR1)

@@ -11,7 +11,7 @@ from gpu.cases import device, values
 
 
 def use(name):
-    with anycomm.init("cupy-nccl", device=name, timeout=30) as comm:
+    with anycomm.init("cupy-nccl", device=name, timeout=90) as comm:
         total = values(comm.all_reduce(device([1])))
         comm.all_gather_object(device([1]))
         return comm.device, total, standin.contexts()

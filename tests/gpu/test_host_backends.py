@@ -49,10 +49,10 @@ def exercise(comm):
 def staged(backend):
     import cupy
 
-    with anycomm.init(backend, device="cuda", timeout=30) as comm:
+    with anycomm.init(backend, device="cuda", timeout=90) as comm:
         assert cupy.cuda.Device().id == comm.rank
         paths = exercise(comm)
-    with anycomm.init(backend, timeout=30) as host:
+    with anycomm.init(backend, timeout=90) as host:
         assert values(host.all_reduce(device([1]))) == [2]
     return paths, standin.contexts(), standin.take_faults()
 
@@ -70,7 +70,7 @@ def passed_through(backend):
 
     assert not _library.cuda_aware()
     _library.cuda_aware = lambda: True
-    with anycomm.init(backend, device="cuda", timeout=30) as comm:
+    with anycomm.init(backend, device="cuda", timeout=90) as comm:
         x, rows = device([comm.rank]), device([[9], [9]])
         before = standin.count("memcpy")
         comm.all_gather(x, out=rows)

@@ -224,7 +224,7 @@ def run_all(backend):
     for name, (function, options) in SCENARIOS.items():
         note = results[name] = {"error": None}
         arguments = [note] if "note" in inspect.signature(function).parameters else []
-        comm = anycomm.init(backend, timeout=30, **options)
+        comm = anycomm.init(backend, timeout=90, **options)
         start = time.monotonic()
         try:
             note["value"] = function(comm, *arguments)

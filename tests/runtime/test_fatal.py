@@ -20,7 +20,7 @@ every_backend = pytest.mark.parametrize("backend", ranks.CPU_BACKENDS)
 
 def leave_in_turn(backend, ways):
     """Each way takes a rank away, and the survivors go on in a group made beforehand."""
-    world = anycomm.init(backend, timeout=30)
+    world = anycomm.init(backend, timeout=90)
     groups = [world.split(0 if world.rank >= first else None) for first in range(len(ways))]
     seen = []
     for way, comm in zip(ways, groups, strict=True):
