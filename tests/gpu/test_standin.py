@@ -124,13 +124,25 @@ def bad_addresses_are_faults(t):
 
 
 @case
-def freeing_a_buffer_in_flight_is_a_fault(t):
+def a_free_in_the_allocating_streams_order_is_safe(t):
     with t.comm() as comm:
+        total, before = device([0]), standin.count("bytes")
         x = device([1])
-        comm.allReduce(x.data.ptr, x.data.ptr, 1, FLOAT32, SUM, 0)
+        comm.allReduce(x.data.ptr, total.data.ptr, 1, FLOAT32, SUM, 0)
+        del x
+        assert standin.count("bytes") == before
+        assert total.get()[0] == 2
+
+
+@case
+def any_other_free_of_a_buffer_in_flight_is_a_fault(t):
+    with t.comm() as comm:
+        x, other = device([1]), new_stream()
+        other.wait_event(t.cupy.cuda.Stream.null.record())
+        comm.allReduce(x.data.ptr, x.data.ptr, 1, FLOAT32, SUM, other.ptr)
         del x
         faulted("freed while ncclAllReduce")
-        t.cupy.cuda.Stream.null.synchronize()
+        other.synchronize()
 
 
 @case

@@ -16,7 +16,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 NO_KERNEL = "needs a CUDA kernel, which the stand-in can't run"
 _LIBRARIES = {
-    "libcuda.so.1": ("device.cpp", "arithmetic.cpp"),
+    "libcuda.so.1": ("device.cpp", "gpus.cpp", "driver.cpp", "arithmetic.cpp"),
     "libnccl.so.2": ("nccl.cpp", "links.cpp"),
     "bindings.so": ("bindings.cpp",),
 }

@@ -8,7 +8,6 @@
 #include <cstdio>
 #include <cstring>
 #include <list>
-#include <sstream>
 #include <utility>
 
 namespace sim {
@@ -25,7 +24,7 @@ namespace {
 struct Event {
   int device;
   OpPtr op;
-  bool polled = false;
+  bool polled = false, timed = true;
 };
 
 // A pool hands out a block that its stream's earlier work may still be using.
@@ -55,21 +54,6 @@ struct State {
   int lag_ms = 20;
 };
 State& state = *new State;  // never destroyed: the network's thread outlives main
-
-thread_local int device_now = 0;
-thread_local bool has_context = false;
-
-std::vector<int> visible() {
-  const char* count = getenv("STANDIN_DEVICES");
-  const char* list = getenv("CUDA_VISIBLE_DEVICES");
-  int all = count ? atoi(count) : 8;
-  std::vector<int> devices;
-  std::istringstream words(list ? list : "");
-  for (std::string word; getline(words, word, ',') && isdigit(word[0]) && stoi(word) < all;)
-    devices.push_back(stoi(word));
-  for (int i = 0; !list && i < all; i++) devices.push_back(i);
-  return devices;
-}
 
 void join(Clock& clock, const Clock& other) {
   for (auto [stream, id] : other) clock[stream] = std::max(clock[stream], id);
@@ -164,16 +148,10 @@ Lock enter() {
   return Lock(state.mutex);
 }
 
-int& current_device() { return device_now; }
-int physical_device(int device) { return visible().at(device); }
 int failed() { return state.status; }
 long& counter(const std::string& name) { return state.counters[name]; }
 bool option(const char* name) { return getenv(name) && !strcmp(getenv(name), "1"); }
-
-void touch(int device) {
-  has_context = true;
-  counter("devices") |= 1L << device;
-}
+int setting(const char* name, int unset) { return getenv(name) ? atoi(getenv(name)) : unset; }
 
 int fault(const std::string& what) {
   fprintf(stderr, "stand-in: %s\n", what.c_str());
@@ -191,17 +169,17 @@ int injected(const std::string& call) {
 }
 
 Stream* find_stream(uintptr_t handle) {
-  touch(device_now);
-  if (handle <= 1) return default_stream(device_now);
+  touch(current_device());
+  if (handle <= 1) return default_stream(current_device());
   if (handle == 2) {
     thread_local std::map<int, Stream*> own;
-    if (!own[device_now])
-      state.streams[++state.serial] = own[device_now] = new Stream{device_now, true};
-    return own[device_now];
+    if (!own[current_device()])
+      state.streams[++state.serial] = own[current_device()] = new Stream{current_device(), true};
+    return own[current_device()];
   }
   auto found = state.streams.find(handle);
   if (found == state.streams.end() || found->second->destroyed) fault("the stream was destroyed");
-  else if (found->second->device != device_now) fault("the stream is another device's");
+  else if (found->second->device != current_device()) fault("the stream is another device's");
   else return found->second;
   return nullptr;
 }
@@ -212,7 +190,7 @@ bool resolve(const std::string& who, uintptr_t address, size_t size, bool write,
   if (!found) return !fault(who + " was given memory that is freed, or not the device's");
   *span = {found->block, address - found->block->address, size, write};
   if (span->offset + size > found->block->size) return !fault(who + " runs past its allocation");
-  if (found->block->device >= 0 && found->block->device != device_now)
+  if (found->block->device >= 0 && found->block->device != current_device())
     return !fault(who + " was given another device's memory");
   return true;
 }
@@ -262,6 +240,7 @@ void progress() {
         continue;
       }
       moved = op.done = true;
+      op.ended = std::chrono::steady_clock::now();
       op.step = nullptr;
       op.after.clear();
       next = state.wanted.erase(next);
@@ -279,7 +258,7 @@ void block(Lock& lock, const std::function<bool()>& until) {
 void drain(Lock& lock) {
   std::vector<OpPtr> tails{find_stream(0)->last};
   for (auto [handle, stream] : state.streams)
-    if (stream->device == device_now) tails.push_back(stream->last);
+    if (stream->device == current_device()) tails.push_back(stream->last);
   for (auto& op : tails)
     if (op) want(op);
   for (auto& op : tails) wait(lock, op, true);
@@ -291,28 +270,6 @@ using namespace sim;
 
 extern "C" {
 
-// What a program asks the driver before it has a context.
-int cuInit(unsigned) {
-  if (const char* status = getenv("STANDIN_DRIVER_STATUS")) return atoi(status);
-  return visible().empty() ? NO_DEVICE : OK;
-}
-int cuDeviceGetCount(int* count) { return *count = visible().size(), OK; }
-int cuDriverGetVersion(int* version) {
-  const char* given = getenv("STANDIN_DRIVER_VERSION");
-  return *version = given ? atoi(given) : 13000, OK;
-}
-
-int standin_device_count() { return visible().size(); }
-int standin_get_device() { return device_now; }
-int standin_has_context() { return has_context; }
-
-int standin_set_device(int device) {
-  Lock lock = enter();
-  if (device < 0 || device >= standin_device_count()) return INVALID_DEVICE;
-  touch(device_now = device);  // as from CUDA 12
-  return OK;
-}
-
 int standin_device_synchronize() {
   Lock lock = enter();
   counter("synchronize")++;
@@ -321,8 +278,8 @@ int standin_device_synchronize() {
 
 uintptr_t standin_malloc(size_t size, int pinned) {
   Lock lock = enter();
-  touch(device_now);
-  auto block = std::make_shared<Block>(Block{0, size, pinned ? -1 : device_now});
+  touch(current_device());
+  auto block = std::make_shared<Block>(Block{0, size, pinned ? -1 : current_device()});
   block->data.reset(new (std::nothrow) char[size]);
   if (!block->data) return 0;
   memset(block->data.get(), 0xA5, size);
@@ -334,6 +291,10 @@ uintptr_t standin_malloc(size_t size, int pinned) {
   if (!pinned) counter("bytes") += size;
   state.memory[block->address] = {block};
   return block->address;
+}
+
+int standin_allocate(uintptr_t* address, size_t size, int pinned) {
+  return (*address = standin_malloc(size, pinned)) ? OK : OUT_OF_MEMORY;
 }
 
 // cudaFree, which waits for the device.
@@ -359,8 +320,7 @@ uintptr_t standin_pool_malloc(size_t size, uintptr_t handle) {
   return address;
 }
 
-// A pool gives the block to its stream's next allocation at once. NCCL's buffers are held to the
-// plugin API's stricter rule: they live until the host has seen the work complete.
+// A pool gives the block to its stream's next allocation at once.
 void standin_pool_free(uintptr_t address) {
   if (getpid() != state.pid) return;
   Lock lock = enter();
@@ -368,7 +328,7 @@ void standin_pool_free(uintptr_t address) {
   Op reuse;
   if (freed.stream) place(freed.stream, reuse);
   for (auto& op : state.unseen) {
-    bool ordered = !op->aborted && covers(reuse.clock, op->stream, op->id);
+    bool ordered = covers(reuse.clock, op->stream, op->id);
     auto uses = [&](const Span& span) { return span.block == freed.block; };
     if (is_live(*op) && !ordered && std::any_of(op->spans.begin(), op->spans.end(), uses))
       fault("a buffer was freed while " + op->name + " may still use it");
@@ -451,21 +411,23 @@ int standin_reduce_kernel(uintptr_t dst, uintptr_t src, size_t size, int type, i
 
 uintptr_t standin_stream_create(unsigned flags) {
   Lock lock = enter();
-  touch(device_now);
-  state.streams[++state.serial] = new Stream{device_now, !(flags & 1)};
+  touch(current_device());
+  counter("streams")++;
+  state.streams[++state.serial] = new Stream{current_device(), !(flags & 1)};
   return state.serial;
 }
 
 int standin_stream_destroy(uintptr_t handle) {
   if (getpid() != state.pid) return OK;
   Lock lock = enter();
-  if (!state.streams.count(handle)) return INVALID_HANDLE;
+  if (!state.streams.count(handle) || state.streams[handle]->destroyed) return INVALID_HANDLE;
+  counter("streams")--;
   return state.streams[handle]->destroyed = true, OK;
 }
 
 int standin_stream_wait(uintptr_t handle, int blocking) {
   Lock lock = enter();
-  counter("synchronize") += blocking;
+  counter(blocking ? "synchronize" : "queries")++;
   auto own = state.streams.find(handle);  // this works from any device
   Stream* stream = own == state.streams.end() ? find_stream(handle) : own->second;
   return stream ? wait(lock, marker(stream), blocking) : INVALID_HANDLE;
@@ -480,11 +442,13 @@ int standin_stream_wait_event(uintptr_t handle, uintptr_t event) {
   return enqueue(stream, op);
 }
 
-uintptr_t standin_event_create() {
+uintptr_t standin_event_create() { return standin_event_create_with_flags(0); }
+
+uintptr_t standin_event_create_with_flags(unsigned flags) {
   Lock lock = enter();
-  touch(device_now);
+  touch(current_device());
   counter("events")++;
-  state.events[++state.serial] = {device_now};
+  state.events[++state.serial] = {current_device(), nullptr, false, !(flags & 2)};
   return state.serial;
 }
 
@@ -501,14 +465,14 @@ int standin_event_record(uintptr_t event, uintptr_t handle) {
   auto found = state.events.find(event);
   if (!stream || found == state.events.end() || found->second.device != stream->device)
     return INVALID_HANDLE;
-  found->second = {stream->device, marker(stream)};
+  counter("records")++;
+  found->second = {stream->device, marker(stream), false, found->second.timed};
   return state.status;
 }
 
 int standin_event_wait(uintptr_t event, int blocking) {
   Lock lock = enter();
-  counter("synchronize") += blocking;
-  touch(device_now);
+  counter(blocking ? "synchronize" : "queries")++;
   auto found = state.events.find(event);
   if (found == state.events.end()) return INVALID_HANDLE;
   OpPtr op = found->second.op;
@@ -516,6 +480,18 @@ int standin_event_wait(uintptr_t event, int blocking) {
   bool first = !blocking && !std::exchange(found->second.polled, true);
   if (first && op && !state.status && !covers(state.host, op->stream, op->id)) return NOT_READY;
   return wait(lock, op, blocking);
+}
+
+int standin_event_elapsed(float* milliseconds, uintptr_t start, uintptr_t end) {
+  Lock lock = enter();
+  for (uintptr_t event : {start, end}) {
+    auto found = state.events.find(event);
+    if (found == state.events.end() || !found->second.op || !found->second.timed)
+      return INVALID_HANDLE;
+    if (!found->second.op->done) return NOT_READY;
+  }
+  auto between = state.events[end].op->ended - state.events[start].op->ended;
+  return *milliseconds = std::chrono::duration<float, std::milli>(between).count(), OK;
 }
 
 long standin_counter(const char* name) {

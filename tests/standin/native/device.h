@@ -13,8 +13,11 @@
 
 namespace sim {
 
-enum Status { OK = 0, INVALID_VALUE = 1, NO_DEVICE = 100, INVALID_DEVICE = 101,
-              INVALID_HANDLE = 400, NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
+enum Status {
+  OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEVICE = 100,
+  INVALID_DEVICE = 101, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, ILLEGAL_STATE = 401,
+  NOT_READY = 600, ILLEGAL_ADDRESS = 700,
+};
 
 // nccl.h's numbers, then the two types that only CuPy's kernels have.
 enum Type { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, I16, U16 };
@@ -48,7 +51,7 @@ struct Op {
   std::shared_ptr<bool> aborted;  // set for NCCL's kernels
   Stream* stream = nullptr;
   uint64_t id = 0;
-  std::chrono::steady_clock::time_point made = std::chrono::steady_clock::now();
+  std::chrono::steady_clock::time_point made = std::chrono::steady_clock::now(), ended;
   Clock clock;
   bool wanted = false, done = false;
 };
@@ -59,12 +62,14 @@ Lock enter();  // everything below needs this lock
 
 int& current_device();
 int physical_device(int device);
+int need_context();
 void touch(int device);
 int fault(const std::string& what);  // like a real one, it fails every later call
 int failed();
 long& counter(const std::string& name);
 int injected(const std::string& call);
 bool option(const char* name);
+int setting(const char* name, int otherwise);
 
 Stream* find_stream(uintptr_t handle);  // null, with a fault, unless it is the current device's
 bool resolve(const std::string& who, uintptr_t address, size_t size, bool write, Span* span);
@@ -86,6 +91,7 @@ int standin_set_device(int device);
 int standin_has_context();
 int standin_device_synchronize();
 uintptr_t standin_malloc(size_t size, int pinned);
+int standin_allocate(uintptr_t* address, size_t size, int pinned);
 int standin_free(uintptr_t address);
 int standin_memory_device(uintptr_t address);
 int standin_memcpy(uintptr_t dst, uintptr_t src, size_t size, uintptr_t stream);
@@ -95,6 +101,8 @@ int standin_stream_destroy(uintptr_t stream);
 int standin_stream_wait(uintptr_t stream, int blocking);
 int standin_stream_wait_event(uintptr_t stream, uintptr_t event);
 uintptr_t standin_event_create();
+uintptr_t standin_event_create_with_flags(unsigned flags);
+int standin_event_elapsed(float* milliseconds, uintptr_t start, uintptr_t end);
 int standin_event_destroy(uintptr_t event);
 int standin_event_record(uintptr_t event, uintptr_t stream);
 int standin_event_wait(uintptr_t event, int blocking);

@@ -117,6 +117,7 @@ bool move_bytes() {
       if (link.socket < 0) continue;
       if (!link.closed) moved |= read_frames(link);
       for (auto& lane : link.lanes) {
+        if (comm->revoked) break;
         moved |= match(comm, link, lane);
         // Over a network NCCL notices that a peer is gone; within a host it waits for ever.
         bool needed = !lane.sends.empty() || !lane.recvs.empty();
@@ -151,6 +152,7 @@ void serve() {
 struct Hello {
   int rank, size, device;
   char host[64];
+  Choice choice;
 };
 
 sockaddr_un address_of(const std::string& id, int rank) {
@@ -173,15 +175,7 @@ int shake_hands(Comm* comm, int socket, std::vector<Hello>& all) {
   return 0;
 }
 
-}  // namespace
-
-int open_links(Comm* comm, const std::string& id) {
-  // NCCL reads these once, at its first call.
-  static std::string host = getenv("NCCL_HOSTID") ? getenv("NCCL_HOSTID") : "";
-  static bool may_share = option("NCCL_MULTI_RANK_GPU_ENABLE");
-  std::vector<Hello> all(comm->size);
-  all[comm->rank] = {comm->rank, comm->size, physical_device(comm->device)};
-  snprintf(all[comm->rank].host, sizeof(Hello::host), "%zx", std::hash<std::string>()(host));
+int meet(Comm* comm, const std::string& id, std::vector<Hello>& all) {
   comm->links.resize(comm->size);
 
   int listener = new_socket(), status = 0;
@@ -200,6 +194,29 @@ int open_links(Comm* comm, const std::string& id) {
     status = shake_hands(comm, socket, all);
   }
   close(listener);
+  return status;
+}
+
+}  // namespace
+
+int gather_choices(const Comm& comm, const std::string& id, Choice own, std::vector<Choice>* all) {
+  Comm meeting{comm.rank, comm.size};
+  std::vector<Hello> hellos(comm.size);
+  hellos[comm.rank] = {comm.rank, comm.size, 0, "", own};
+  int status = meet(&meeting, id, hellos);
+  for (Link& link : meeting.links) close(link.socket);
+  for (auto& hello : hellos) all->push_back(hello.choice);
+  return status;
+}
+
+int open_links(Comm* comm) {
+  // NCCL reads these once, at its first call.
+  static std::string host = getenv("NCCL_HOSTID") ? getenv("NCCL_HOSTID") : "";
+  static bool may_share = option("NCCL_MULTI_RANK_GPU_ENABLE");
+  std::vector<Hello> all(comm->size);
+  all[comm->rank] = {comm->rank, comm->size, physical_device(comm->device)};
+  snprintf(all[comm->rank].host, sizeof(Hello::host), "%zx", std::hash<std::string>()(host));
+  int status = meet(comm, comm->id, all);
   for (auto& a : all)
     for (auto& b : all)
       if (!status && !may_share && a.rank < b.rank && a.device == b.device && !strcmp(a.host, b.host)) {

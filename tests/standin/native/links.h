@@ -48,10 +48,18 @@ struct Comm {
   std::shared_ptr<bool> aborted = std::make_shared<bool>();
   OpPtr last;
   int error = 0;
-  bool ended = false;
+  bool ended = false, revoked = false, finalized = false;
+  std::string id;
+  int splits = 0;
 };
 
-int open_links(Comm* comm, const std::string& id);  // blocks, without the lock, for every rank
+struct Choice {
+  int color, key;
+};
+
+// These two block, without the lock, for every rank.
+int open_links(Comm* comm);
+int gather_choices(const Comm& comm, const std::string& id, Choice own, std::vector<Choice>* all);
 void close_links(Comm* comm);
 void announce(Comm* comm, const Transfer& transfer);
 bool is_connected(Comm* comm, const Transfer& transfer);

@@ -30,7 +30,10 @@ struct Kernel {
 thread_local int depth, group_status;
 thread_local std::map<Comm*, Kernel> group;
 
+char last_error[1024];
+
 int refuse(int status, const std::string& why) {
+  snprintf(last_error, sizeof last_error, "%s", why.c_str());
   fprintf(stderr, "stand-in: %s\n", why.c_str());
   return status;
 }
@@ -53,10 +56,11 @@ int connect(Lock& lock, Comm* comm, Kernel& kernel) {
   auto lost = [&](auto& transfer) { return !ready(transfer) && comm->links[transfer->peer].closed; };
   for (auto& transfer : all) announce(comm, *transfer);
   block(lock, [&] {
-    return comm->ended || std::all_of(all.begin(), all.end(), ready) ||
+    return comm->ended || comm->revoked || std::all_of(all.begin(), all.end(), ready) ||
            (!option("STANDIN_SILENT") && std::any_of(all.begin(), all.end(), lost));
   });
   if (comm->ended) return fault("a communicator was ended while a thread was inside it"), CUDA_ERROR;
+  if (comm->revoked) return refuse(3, "a connection was aborted");
   return std::all_of(all.begin(), all.end(), ready) ? 0 : REMOTE_ERROR;
 }
 
@@ -123,6 +127,8 @@ int call(const char* name, Comm* comm, Signature signature, uintptr_t stream,
   counter(name)++;
   depth++;
   int status = check(name, comm);
+  if (!status && comm->finalized)
+    status = refuse(INVALID_USAGE, name + std::string(": the communicator was revoked or finalized"));
   if (!status && (signature.type < I8 || signature.type > BF16 || signature.reduction < SUM ||
                   signature.reduction > AVG || signature.root < 0 || signature.root >= comm->size))
     status = refuse(INVALID_ARGUMENT, name + std::string(": bad type, reduction, root or peer"));
@@ -229,6 +235,21 @@ int end(const char* name, Comm* comm, bool abort) {
   return 0;
 }
 
+void finish_kernels(Lock& lock, Comm* comm) {
+  if (OpPtr last = comm->last) want(last), block(lock, [&] { return last->done || failed(); });
+}
+
+std::string digest(const std::string& text) { return std::to_string(std::hash<std::string>()(text)); }
+
+int create(Comm** made, int rank, int size, int device, const std::string& id) {
+  Comm* comm = new Comm{rank, size, device};  // never freed, so that later use is caught
+  comm->id = digest(id);
+  if (int status = open_links(comm)) return status;
+  Lock lock = enter();
+  counter("communicators")++;
+  return *made = comm, 0;
+}
+
 int query(const char* name, Comm* comm, int Comm::*field, int* value) {
   Lock lock = enter();
   if (int status = check(name, comm)) return status;
@@ -239,7 +260,8 @@ int query(const char* name, Comm* comm, int Comm::*field, int* value) {
 
 extern "C" {
 
-int ncclGetVersion(int* version) { return *version = 22707, 0; }
+int ncclGetVersion(int* version) { return *version = setting("STANDIN_NCCL_VERSION", 22809), 0; }
+const char* ncclGetLastError(Comm*) { return last_error; }
 
 const char* ncclGetErrorString(int status) {
   const char* texts[] = {"no error", "unhandled cuda error", "unhandled system error",
@@ -254,19 +276,55 @@ int ncclCommInitRankConfig(Comm** made, int size, UniqueId id, int rank, void*) 
   if (rank < 0 || rank >= size) return INVALID_ARGUMENT;
   {
     Lock lock = enter();
+    counter("ncclCommInitRank")++;
     if (int status = injected("ncclCommInitRank")) return status;
     touch(current_device());
   }
-  Comm* comm = new Comm{rank, size, current_device()};  // never freed, so that later use is caught
-  size_t hash = std::hash<std::string>()(std::string(id.bytes, sizeof id));
-  if (int status = open_links(comm, std::to_string(hash))) return status;
+  return create(made, rank, size, current_device(), std::string(id.bytes, sizeof id));
+}
+
+int ncclCommInitRank(Comm** made, int size, UniqueId id, int rank) {
+  return ncclCommInitRankConfig(made, size, id, rank, nullptr);
+}
+
+int ncclCommSplit(Comm* comm, int color, int key, Comm** made, void*) {
   Lock lock = enter();
-  counter("communicators")++;
-  return *made = comm, 0;
+  if (int status = check(__func__, comm)) return status;
+  counter(__func__)++;
+  std::string id = comm->id + "/" + std::to_string(++comm->splits);
+  lock.unlock();
+  std::vector<Choice> all;
+  *made = nullptr;
+  if (int status = gather_choices(*comm, digest(id), {color, key}, &all)) return status;
+  if (color == -1) return 0;
+  int rank = 0, size = 0;
+  for (int other = 0; other < comm->size; other++)
+    if (all[other].color == color)
+      size++, rank += std::pair(all[other].key, other) < std::pair(key, comm->rank);
+  return create(made, rank, size, comm->device, id + "/" + std::to_string(color));
+}
+
+int ncclCommFinalize(Comm* comm) {
+  Lock lock = enter();
+  if (int status = check(__func__, comm)) return status;
+  if (std::exchange(comm->finalized, true)) return INVALID_ARGUMENT;
+  counter(__func__)++;
+  return finish_kernels(lock, comm), 0;
+}
+
+int ncclCommRevoke(Comm* comm, int flags) {
+  Lock lock = enter();
+  if (int status = check(__func__, comm)) return status;
+  if (flags || std::exchange(comm->finalized, true)) return INVALID_ARGUMENT;
+  counter(__func__)++;
+  *comm->aborted = comm->revoked = true;
+  progress();
+  finish_kernels(lock, comm);
+  comm->aborted = std::make_shared<bool>();
+  return 0;
 }
 
 int ncclCommInitAll() { return refuse(INVALID_USAGE, "ncclCommInitAll is not simulated"); }
-int ncclCommSplit() { return refuse(INVALID_USAGE, "ncclCommSplit is not simulated"); }
 int ncclCommDestroy(Comm* comm) { return end(__func__, comm, false); }
 int ncclCommAbort(Comm* comm) { return end(__func__, comm, true); }
 int ncclCommCount(Comm* comm, int* to) { return query(__func__, comm, &Comm::size, to); }
