@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from anycomm.plugin import Backend, BackendUnavailableError, Bootstrap, Buffer, Device
-from anycomm_mpi import _library
+from anycomm_mpi import _as_messages, _library
 from anycomm_mpi._baseline import baseline
 from anycomm_mpi._calls import Calls
 from anycomm_mpi._types import MPI
 
-_RANK = struct.Struct("!i")
+_MEMBER = struct.Struct("!i?")  # its rank in the world, and whether it gives MPI device memory
 
 
 class MpiBackend(Calls, Backend):
@@ -19,7 +19,9 @@ class MpiBackend(Calls, Backend):
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         Backend.__init__(self, rank, size, device, bootstrap)
         world = MPI.COMM_WORLD
-        ranks = [_RANK.unpack(data)[0] for data in bootstrap.all_gather(_RANK.pack(world.rank))]
+        self._on_device = device.kind == "cuda" and _library.cuda_aware()
+        members = bootstrap.all_gather(_MEMBER.pack(world.rank, self._on_device))
+        ranks, on_device = zip(*map(_MEMBER.unpack, members), strict=True)
         if len(set(ranks)) < size:
             raise BackendUnavailableError(
                 f"backend 'mpi' is unavailable: the job has {size} ranks, but MPI sees a world of "
@@ -31,8 +33,10 @@ class MpiBackend(Calls, Backend):
         group.Free()
         everyone.Free()
         self._comm.Set_errhandler(MPI.ERRORS_RETURN)
-        self._on_device = device.kind == "cuda" and _library.cuda_aware()
         self.connect(self._comm, device == "cpu")
+        if any(on_device):  # whatever this rank's own arrays are, since all must call alike
+            for op in _as_messages.ALGORITHMS:
+                setattr(self, op, _as_messages.unless_blocking(self, op))
 
     def addresses(self, device: Device) -> bool:
         return device == "cpu" or (self._on_device and device == self.device)
