@@ -1,12 +1,14 @@
 """A stage's queues, headers and errors."""
 
 import time
+from itertools import takewhile
 
 import numpy as np
 import pytest
 
 import anycomm
 import ranks
+from anycomm._core import call_log
 from anycomm._dtypes import DTYPES, numpy_dtype
 from anycomm.pipeline import Spec, Stage
 
@@ -132,19 +134,12 @@ def pair():
 
 
 def messages_in_a_step(comm, links):
-    from anycomm.pipeline import _transports
-
-    posted, posting = [], _transports.Transport.posting
-    _transports.Transport.posting = lambda transport, array: (
-        posted.append(array) or posting(transport, array)
-    )
     with Stage(comm, arrays="numpy", inputs=links, outputs=links) as stage:
         stage.queue_activation(X, 1 - comm.rank)
         stage.expect_activation(1 - comm.rank)
         stage.run_communication()
         assert (stage.activations[0] == X).all()
-    _transports.Transport.posting = posting
-    return len(posted)
+        return len(list(takewhile(lambda call: call.peer >= 0, reversed(call_log.recent()))))
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import count
 from typing import NamedTuple
 
 from anycomm._errors import MismatchError
@@ -69,12 +68,3 @@ def check_agreement(stages: Sequence[Links]) -> None:
                     "declare the same Spec at both ends, or at neither",
                     {src, dst},
                 )
-
-
-def colors_of(stages: Sequence[Links]) -> list[int]:
-    """A small number for each stage that none of its peers has."""
-    colors: list[int] = []
-    for rank, stage in enumerate(stages):
-        taken = {colors[peer] for peer in stage.peers if peer < rank}
-        colors.append(next(color for color in count() if color not in taken))
-    return colors

@@ -7,14 +7,15 @@ from numbers import Real
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, final
 
+from anycomm import _introspect
 from anycomm._arrays import adapter_named
-from anycomm._core.request import wait_any
 from anycomm._device import CPU, Device
 from anycomm._errors import CommError
-from anycomm.pipeline._flow import Flow, Transfer
+from anycomm.pipeline._flow import Flow
+from anycomm.pipeline._grouped import GroupedSteps
 from anycomm.pipeline._links import check_agreement, checked_rank, links_of
+from anycomm.pipeline._posted import PostedSteps
 from anycomm.pipeline._spec import Spec
-from anycomm.pipeline._transports import open_transports
 
 if TYPE_CHECKING:
     from anycomm import Communicator
@@ -50,19 +51,20 @@ class Stage:
         target = Device(device) if device is not None else CPU if arrays == "numpy" else comm.device
         # Raises before any communication if this framework has no arrays on this device.
         adapter_named(arrays).empty((0,), "uint8", target)
-        stages = comm.all_gather_object(links)
-        check_agreement(stages)
+        check_agreement(comm.all_gather_object(links))
         back = {peer: Spec(spec.shape, spec.dtype) for peer, spec in links.outputs.items()}
         sent_back = {peer: Spec(spec.shape, spec.dtype) for peer, spec in links.inputs.items()}
-        with ExitStack() as closing:
-            transports = [open_transports(comm, stages, kind, closing) for kind in range(2)]
-            self._closing: ExitStack | None = closing.pop_all()
         self._flows = self._forward, self._backward = (
-            Flow(
-                "activation", comm.rank, transports[0], links.outputs, links.inputs, arrays, target
-            ),
-            Flow("gradient", comm.rank, transports[1], sent_back, back, arrays, target),
+            Flow("activation", comm.rank, links.outputs, links.inputs, arrays, target),
+            Flow("gradient", comm.rank, sent_back, back, arrays, target),
         )
+        with ExitStack() as closing:
+            self._steps = (
+                GroupedSteps(comm, self._flows, links.peers, closing)
+                if _introspect.stream_ordered(comm)
+                else PostedSteps(comm, self._flows, closing)
+            )
+            self._closing: ExitStack | None = closing.pop_all()
         self._failure: CommError | None = None
 
     @property
@@ -111,7 +113,7 @@ class Stage:
         for flow in self._flows:
             flow.check_next()
         try:
-            _drive([transfer for flow in self._flows for transfer in flow.take_next(timeout)])
+            self._steps.run(timeout)
         except CommError as error:
             self._failure = error
             raise
@@ -175,18 +177,3 @@ class Stage:
                 f"rank {self.rank} is closing its stage with transfers queued: {'; '.join(left)}. "
                 "Call run_communication() until stage.queued is 0"
             )
-
-
-def _drive(transfers: list[Transfer]) -> None:
-    """Resume each transfer as soon as its own work is done, whatever the others wait for."""
-    waiting = {t: work for t in transfers if (work := next(t, None)) is not None}
-    while waiting:
-        wait_any(list(waiting.values()))
-        for transfer, work in list(waiting.items()):
-            if work.done():
-                work.wait()
-                following = next(transfer, None)
-                if following is None:
-                    del waiting[transfer]
-                else:
-                    waiting[transfer] = following

@@ -1,0 +1,193 @@
+"""Steps on a stream-ordered backend, over one channel.
+
+NCCL runs a communicator's groups one after another, and a group ends only when all its transfers
+have. A transfer launched too early would so hold up others that its peer is waiting for. So a stage
+launches only what the other end has agreed to launch in its own next group:
+
+    sender:    OFFER      it is in the step that sends this tensor, whose spec goes with it
+    receiver:  ACCEPT     it is in the step that expects it, and launches nothing until answered
+    sender:    CONFIRM    the transfer is in both stages' next groups
+
+A stage launches once it has a confirmed transfer and awaits no answer. It first sends WITHDRAW for
+its other offers, which also answers an ACCEPT that is on its way, and repeats them when the group
+has finished. So no stage waits for an answer from one that waits for its device, and the groups
+that run together match transfer for transfer, as NCCL needs of them in connecting too.
+"""
+
+import struct
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import numpy as np
+
+from anycomm import _introspect
+from anycomm._core.call_log import Call, Lane
+from anycomm._core.procedure import Procedure
+from anycomm._core.request import wait_any
+from anycomm._runtime.group import Group
+from anycomm.pipeline._flow import Flow
+from anycomm.pipeline._notices import Notices
+from anycomm.pipeline._spec import Spec, blank_header, decode, encode
+
+if TYPE_CHECKING:
+    from anycomm import Communicator
+
+_HEAD = struct.Struct("!BB6xQ")  # a Notice, the flow's number, and the offer's; then any spec
+
+
+class Notice(IntEnum):
+    OFFER = 0
+    ACCEPT = 1
+    CONFIRM = 2
+    WITHDRAW = 3
+
+
+class Link(NamedTuple):
+    """A step has at most one send and one receive on each."""
+
+    peer: int
+    flow: int
+
+
+class _Offer(NamedTuple):
+    number: int
+    spec: Spec
+
+
+class GroupedSteps:
+    """All ranks construct one together. `closing` gets what must be closed."""
+
+    def __init__(
+        self,
+        comm: "Communicator",
+        flows: Sequence[Flow],
+        peers: Collection[int],
+        closing: ExitStack,
+    ) -> None:
+        self._flows = flows
+        self._notices = Notices(_HEAD.size + blank_header().nbytes)
+        closing.callback(self._notices.close)  # after the channel, so when every stage is done
+        channel = comm.split(0)
+        assert channel is not None
+        self._channel = closing.enter_context(channel)
+        self._group = _introspect._group(channel)
+        if comm.size > 1:
+            self._notices.connect(self._group, peers)
+        self._number = 0
+        """Of this stage's latest offers."""
+        self._offers: dict[Link, _Offer] = {}
+        """The peers' open offers, which may be for a later step of this stage's."""
+        # What the current step has yet to agree on.
+        self._sends: dict[Link, tuple[Any, Spec]] = {}
+        self._recvs: set[Link] = set()
+
+    def run(self, timeout: float | None) -> None:
+        for index, flow in enumerate(self._flows):
+            if flow.copy_to_self(self._channel, timeout):
+                continue
+            if flow.recvs:
+                self._recvs.add(Link(flow.recvs.popleft(), index))
+            if flow.sends:
+                tensor, spec, dst = flow.sends.popleft()
+                self._sends[Link(dst, index)] = tensor, spec
+        while self._sends or self._recvs:
+            with _Agreeing(self, self._group, timeout) as procedure:
+                sends, incoming = self._agree(procedure)
+            recvs = [(self._flows[link.flow].empty(spec), link.peer) for link, spec in incoming]
+            work = self._channel.exchange(sends, recvs, async_op=True, timeout=timeout)
+            wait_any([work])
+            for (link, spec), tensor in zip(incoming, work.wait(), strict=True):
+                self._flows[link.flow].deliver(tensor, spec)
+
+    def _agree(self, procedure: Procedure) -> tuple[list[tuple[Any, int]], list[tuple[Link, Spec]]]:
+        """The next group's sends and receives. Both ends list a pair's in the order confirmed."""
+        sends: list[tuple[Any, int]] = []
+        incoming: list[tuple[Link, Spec]] = []
+        accepted: set[Link] = set()
+        self._number += 1
+        for link, (_, spec) in self._sends.items():
+            self._tell(link, Notice.OFFER, self._number, encode(spec).tobytes())
+        while True:
+            for link in self._recvs.intersection(self._offers) - accepted:
+                self._tell(link, Notice.ACCEPT, self._offers[link].number)
+                accepted.add(link)
+            if (sends or incoming) and not accepted:
+                break
+            for link, notice, number, header in self._next_notices(procedure):
+                if notice == Notice.OFFER:
+                    self._offers[link] = _Offer(number, decode(np.frombuffer(header, np.int64)))
+                elif notice == Notice.ACCEPT:
+                    if number == self._number:  # else that offer was withdrawn
+                        self._tell(link, Notice.CONFIRM, number)
+                        sends.append((self._sends.pop(link)[0], link.peer))
+                else:
+                    spec = self._offers.pop(link).spec
+                    accepted.discard(link)
+                    if notice == Notice.CONFIRM:
+                        self._recvs.remove(link)
+                        incoming.append((link, spec))
+        for link in self._sends:
+            self._tell(link, Notice.WITHDRAW, self._number)
+        return sends, incoming
+
+    def _tell(self, link: Link, notice: Notice, number: int, header: bytes = b"") -> None:
+        self._notices.send(link.peer, _HEAD.pack(notice, link.flow, number) + header)
+
+    def _next_notices(self, procedure: Procedure) -> list[tuple[Link, int, int, bytes]]:
+        peers = {link.peer for link in (*self._sends, *self._recvs)}
+        procedure.wait_for(readable := self._notices.readable(peers))
+        found = []
+        for peer in peers:
+            for record in self._notices.receive(peer, readable):
+                notice, flow, number = _HEAD.unpack_from(record)
+                found.append((Link(peer, flow), notice, number, record[_HEAD.size :]))
+        return found
+
+    def awaited(self, site: Call) -> list["_Awaited"]:
+        """The transfers that are not yet agreed. Any thread may ask."""
+        group = self._group
+        counts = {peer: (got, sent) for peer, sent, got in group.executor.log.message_counts()}
+        return [
+            _Awaited(
+                self._flows[flow].kind,
+                sending,
+                peer,
+                counts.get(peer, (0, 0))[sending],
+                group.id,
+                site,
+            )
+            for sending, links in ((False, self._recvs.copy()), (True, self._sends.copy()))
+            for peer, flow in sorted(links)
+        ]
+
+
+class _Awaited(NamedTuple):
+    """Stands for the message that a transfer will be, where errors look for a Call."""
+
+    kind: str
+    sending: bool
+    peer: int
+    number: int
+    group: int
+    site: Call
+    name: str = "run_communication"
+    lane: int = Lane.UNNUMBERED
+    refusal: None = None
+
+    def describe(self, members: Sequence[int]) -> str:
+        what = f"{self.kind}, {'dst' if self.sending else 'src'}={members[self.peer]}"
+        return f"{self.name}({what}){self.site.describe(members).partition('()')[2]}"
+
+
+class _Agreeing(Procedure):
+    """Gives the wait for notices a message's deadline and errors, which name the peers."""
+
+    def __init__(self, steps: GroupedSteps, group: Group, timeout: float | None) -> None:
+        super().__init__(group.executor, "synchronize", timeout)
+        self._steps = steps
+
+    def calls(self) -> list[Call]:
+        own = super().calls()
+        return cast(list[Call], self._steps.awaited(own[0])) or own
