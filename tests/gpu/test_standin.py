@@ -178,6 +178,32 @@ def counts_and_types_must_match(t):
 
 
 @case
+def cupy_captures_and_replays(t):
+    runtime = t.cupy.cuda.runtime
+    with t.comm() as comm, new_stream() as stream:
+        x, total = device([0]), device([0])
+        stream.begin_capture()
+        assert stream.is_capturing()
+        scratch = t.cupy.empty_like(x)
+        scratch.data.copy_from_device_async(x.data, x.nbytes, stream)
+        comm.allReduce(scratch.data.ptr, total.data.ptr, 1, FLOAT32, SUM, stream.ptr)
+        del scratch
+        graph = stream.end_capture()
+        for value in (1, 2):
+            x.set(np.float32([value]))
+            graph.launch(stream)
+            assert total.get()[0] == 2 * value
+        del graph
+
+        stream.begin_capture(runtime.streamCaptureModeGlobal)
+        with pytest.raises(runtime.CUDARuntimeError, match="CaptureUnsupported"):
+            runtime.malloc(4)
+        with pytest.raises(runtime.CUDARuntimeError, match="CaptureInvalidated"):
+            stream.end_capture()
+        assert not stream.is_capturing()
+
+
+@case
 def kernels_are_refused(t):
     with pytest.raises(RuntimeError, match=standin.NO_KERNEL):
         device([1]) + 1

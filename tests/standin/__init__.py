@@ -16,9 +16,9 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 NO_KERNEL = "needs a CUDA kernel, which the stand-in can't run"
 _LIBRARIES = {
-    "libcuda.so.1": ("device.cpp", "gpus.cpp", "driver.cpp", "arithmetic.cpp"),
-    "libnccl.so.2": ("nccl.cpp", "links.cpp"),
-    "bindings.so": ("bindings.cpp",),
+    "libcuda.so.1": "gpus device streams memory capture graphs driver arithmetic",
+    "libnccl.so.2": "comms calls links",
+    "bindings.so": "bindings",
 }
 
 
@@ -39,12 +39,24 @@ def build():
                 link = [f"-Wl,-soname,{name},-rpath,$ORIGIN", "-o", folder / name]
                 needs = [] if name == "libcuda.so.1" else [folder / "libcuda.so.1"]
                 compiler = os.environ.get("CXX", "c++")
-                subprocess.run([compiler, *flags, *files, *needs, *link], cwd=source, check=True)
+                # As one unit, which reads the standard headers once.
+                unit = "".join(f'#include "{file}.cpp"\n' for file in files.split())
+                command = [compiler, *flags, "-xc++", "-", "-xnone", *needs, *link]
+                subprocess.run(command, input=unit, text=True, cwd=source, check=True)
             (folder / "complete").touch()
     return folder
 
 
-def env(devices=8, *, kernels=False, host_visible=False, silent=False):
+def env(
+    devices=8,
+    *,
+    kernels=False,
+    host_visible=False,
+    silent=False,
+    misses_revoke=False,
+    nccl_version=22809,
+    instant=False,
+):
     """The variables that put a process, and those it starts, on the stand-in."""
 
     def prepend(name, *folders):
@@ -59,6 +71,9 @@ def env(devices=8, *, kernels=False, host_visible=False, silent=False):
         "STANDIN_KERNELS": str(int(kernels)),
         "STANDIN_HOST_VISIBLE": str(int(host_visible)),
         "STANDIN_SILENT": str(int(silent)),
+        "STANDIN_MISSES_REVOKE": str(int(misses_revoke)),
+        "STANDIN_NCCL_VERSION": str(nccl_version),
+        "STANDIN_INSTANT": str(int(instant)),
     }
 
 
@@ -71,8 +86,7 @@ def library(name="libcuda.so.1"):
 
 
 def count(name):
-    """Calls so far of an NCCL function, or of `launch`, `memcpy`, `kernel` or `synchronize` (those
-    that block the host); or the `bytes`, `events` or `communicators` that are alive."""
+    """One of the counters that README.md lists."""
     library().standin_counter.restype = ctypes.c_long
     return library().standin_counter(name.encode())
 
@@ -96,6 +110,22 @@ def slow_device():
         yield
     finally:
         library().standin_set_lag(before)
+
+
+def first_launch(hold_gil=False):
+    """Holds the current device's context lock until all its work has ended, as loading a kernel
+    does. Returns CUDA's status."""
+    return _call("standin_first_launch", hold_gil)
+
+
+def synchronize(hold_gil=False):
+    """A program's own wait for the current device. Returns CUDA's status."""
+    return _call("standin_device_synchronize", hold_gil)
+
+
+def _call(name, hold_gil):
+    prototype = ctypes.PYFUNCTYPE if hold_gil else ctypes.CFUNCTYPE
+    return prototype(ctypes.c_int)((name, library()))()
 
 
 def fail(call, status, after=0):

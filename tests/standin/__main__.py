@@ -11,7 +11,8 @@ import standin
 
 parser = argparse.ArgumentParser(prog="python tests/standin", description=__doc__)
 parser.add_argument("--devices", type=int, default=8)
-for flag in ("--kernels", "--host-visible", "--silent"):
+parser.add_argument("--nccl-version", type=int, default=argparse.SUPPRESS)
+for flag in ("--kernels", "--host-visible", "--silent", "--misses-revoke", "--instant"):
     parser.add_argument(flag, action="store_true")
 parser.add_argument("command", nargs=argparse.REMAINDER)
 options = vars(parser.parse_args())

@@ -9,7 +9,14 @@ from cuda import pathfinder
 
 import standin
 
-_C_TYPES = {"int": c_int, "unsigned int": c_uint, "intptr_t": c_ssize_t, "size_t": c_size_t}
+_C_TYPES = {
+    "int": c_int,
+    "unsigned int": c_uint,
+    "intptr_t": c_ssize_t,
+    "size_t": c_size_t,
+    "float": ctypes.c_float,
+}
+_RELAXED = 2
 _TYPES = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16 int16 uint16"
 
 
@@ -44,6 +51,10 @@ def before_import():
             if replacement := getattr(bindings, f"cupy_{name}", None):
                 _repoint(capsule, ctypes.cast(replacement, c_void_p))
                 setattr(module, name, _callable(f"cupy_{name}", _name_of(capsule).decode()))
+    begin = _function(bindings, "cupy_streamBeginCapture", py_object, c_ssize_t, c_int, c_void_p)
+    runtime.streamBeginCapture = lambda stream, mode=_RELAXED: begin(
+        stream, 0, (c_int * 2)(1, mode)
+    )
 
 
 def after_import(cupy):
@@ -72,8 +83,8 @@ def after_import(cupy):
 def _imitate_kernels(cupy):
     """Stream-ordered imitations of the CuPy functions with a kernel that the adapter calls."""
     device, size = standin.library(), c_size_t
-    copy = _function(device, "standin_copy_kernel", c_int, *[size] * 7)
-    reduce = _function(device, "standin_reduce_kernel", c_int, size, size, size, c_int, c_int, size)
+    copy, reduce = device.standin_copy_kernel, device.standin_reduce_kernel  # these free the GIL
+    copy.argtypes, reduce.argtypes = [size] * 7, [size, size, size, c_int, c_int, size]
 
     def launch(kernel, *arguments):
         cupy.cuda.runtime.check_status(kernel(*arguments, cupy.cuda.get_current_stream().ptr))

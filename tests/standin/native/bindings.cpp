@@ -1,5 +1,5 @@
 // Replacements for the C functions that CuPy's compiled modules import from its runtime and driver
-// modules, under the same names. Each ignores the last argument that Cython passes.
+// modules, under the same names. Each ignores Cython's dispatch flag.
 #include <Python.h>
 
 #include "device.h"
@@ -17,11 +17,22 @@ PyObject* unlocked(Call call) {
   return check_status(status, 0);  // None, or CuPy's own exception
 }
 
-intptr_t allocate(size_t size, bool pinned) {
-  uintptr_t address = standin_malloc(size, pinned);
-  if (!address) check_status(2, 0);
-  return address;
+// For a call that gives its result through a pointer. Cython looks for an exception after a 0.
+template <class Result, class Call>
+Result result_of(Call call) {
+  Result result{};
+  PyObject* none = unlocked([&] { return call(&result); });
+  Py_XDECREF(none);
+  return none ? result : Result{};
 }
+
+intptr_t allocate(size_t size, bool pinned) {
+  return result_of<uintptr_t>([=](auto* to) { return standin_allocate(to, size, pinned); });
+}
+
+struct OptionalMode {
+  int given, mode;
+};
 
 }  // namespace
 
@@ -83,7 +94,6 @@ intptr_t cupy_streamCreate() { return standin_stream_create(0); }
 intptr_t cupy_streamCreateWithFlags(unsigned flags) { return standin_stream_create(flags); }
 intptr_t cupy_streamCreateWithPriority(unsigned flags) { return standin_stream_create(flags); }
 PyObject* cupy_streamDestroy(intptr_t stream) { return CHECKED(standin_stream_destroy(stream)); }
-int cupy_streamIsCapturing() { return 0; }
 PyObject* cupy_streamQuery(intptr_t stream) {
   return PyLong_FromLong(standin_stream_wait(stream, false));
 }
@@ -95,12 +105,42 @@ PyObject* cupy_streamWaitEvent(intptr_t stream, intptr_t event) {
 }
 
 intptr_t cupy_eventCreate() { return standin_event_create(); }
-intptr_t cupy_eventCreateWithFlags() { return standin_event_create(); }
+intptr_t cupy_eventCreateWithFlags(unsigned flags) {
+  return standin_event_create_with_flags(flags);
+}
 PyObject* cupy_eventDestroy(intptr_t event) { return CHECKED(standin_event_destroy(event)); }
 PyObject* cupy_eventRecord(intptr_t event, intptr_t stream) {
   return CHECKED(standin_event_record(event, stream));
 }
-PyObject* cupy_eventQuery(intptr_t event) { return PyLong_FromLong(standin_event_wait(event, false)); }
+PyObject* cupy_eventQuery(intptr_t event) {
+  return PyLong_FromLong(standin_event_wait(event, false));  // with the GIL, as CuPy's is
+}
 PyObject* cupy_eventSynchronize(intptr_t event) { return CHECKED(standin_event_wait(event, true)); }
+float cupy_eventElapsedTime(intptr_t start, intptr_t end) {
+  return result_of<float>([=](auto* to) { return standin_event_elapsed(to, start, end); });
+}
+
+PyObject* cupy_streamBeginCapture(intptr_t stream, int, OptionalMode* optional) {
+  return CHECKED(standin_capture_begin(stream, optional && optional->given ? optional->mode : 2));
+}
+intptr_t cupy_streamEndCapture(intptr_t stream) {
+  return result_of<uintptr_t>([=](auto* to) { return standin_capture_end(stream, to); });
+}
+int cupy_streamIsCapturing(intptr_t stream) {
+  return result_of<int>([=](int* status) {
+    uintptr_t graph;
+    int failure = standin_capture_info(stream, status, &graph);
+    return failure ?: *status == 2 ? sim::CAPTURE_INVALIDATED : sim::OK;
+  });
+}
+intptr_t cupy_graphInstantiate(intptr_t graph) {
+  return result_of<uintptr_t>([=](auto* to) { return standin_graph_instantiate(to, graph); });
+}
+PyObject* cupy_graphUpload() { Py_RETURN_NONE; }
+PyObject* cupy_graphLaunch(intptr_t executable, intptr_t stream) {
+  return CHECKED(standin_graph_launch(executable, stream));
+}
+PyObject* cupy_graphDestroy(intptr_t graph) { return CHECKED(cuGraphDestroy(graph)); }
+PyObject* cupy_graphExecDestroy(intptr_t graph) { return CHECKED(cuGraphExecDestroy(graph)); }
 
 }  // extern "C"

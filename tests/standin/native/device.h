@@ -16,7 +16,9 @@ namespace sim {
 enum Status {
   OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEVICE = 100,
   INVALID_DEVICE = 101, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, ILLEGAL_STATE = 401,
-  NOT_READY = 600, ILLEGAL_ADDRESS = 700,
+  NOT_READY = 600, ILLEGAL_ADDRESS = 700, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901,
+  CAPTURE_MERGE = 902, CAPTURE_UNMATCHED = 903, CAPTURE_UNJOINED = 904, CAPTURE_ISOLATION = 905,
+  CAPTURE_IMPLICIT = 906, CAPTURED_EVENT = 907, CAPTURE_WRONG_THREAD = 908,
 };
 
 // nccl.h's numbers, then the two types that only CuPy's kernels have.
@@ -31,14 +33,18 @@ struct Block {
   size_t size;
   int device;  // -1 for pinned host memory
   std::unique_ptr<char[]> data;
+  uint64_t pooled = 0;  // when a pool gave it out, if one did
 };
 
 struct Span {
   std::shared_ptr<Block> block;
   size_t offset = 0, size = 0;
   bool write = false;
+  bool kept = false;  // by the graph whose capture allocated it, so it may be freed
   char* data() const { return block ? block->data.get() + offset : nullptr; }
 };
+
+bool conflict(const Span& a, const Span& b);
 
 struct Stream;
 using Clock = std::map<Stream*, uint64_t>;  // how much of each stream is known to come before
@@ -57,6 +63,15 @@ struct Op {
 };
 using OpPtr = std::shared_ptr<Op>;
 
+// A copy or a kernel, which a graph may launch many times.
+struct Work {
+  std::string name;
+  std::vector<Span> spans;
+  std::function<void(const OpPtr&)> prepare;  // gives one launch its step
+};
+
+extern const bool instant;
+
 using Lock = std::unique_lock<std::mutex>;
 Lock enter();  // everything below needs this lock
 
@@ -73,9 +88,15 @@ int setting(const char* name, int otherwise);
 
 Stream* find_stream(uintptr_t handle);  // null, with a fault, unless it is the current device's
 bool resolve(const std::string& who, uintptr_t address, size_t size, bool write, Span* span);
-int enqueue(Stream* stream, const OpPtr& op);
+bool is_capturing(Stream* stream);
+int check_unsafe();  // for a call that a capture forbids to threads that aren't relaxed
+void await_context(Lock& lock, int device);
+// Captures the work, or queues it once there is room. NOT_READY if it gave up first.
+int launch(Lock& lock, Stream* stream, const Work& work,
+           const std::function<bool()>& give_up = nullptr);
 void want(const OpPtr& op);
 void progress();
+void notify();
 void block(Lock& lock, const std::function<bool()>& until);
 void drain(Lock& lock);  // waits for all of the current device's work
 
@@ -106,4 +127,11 @@ int standin_event_elapsed(float* milliseconds, uintptr_t start, uintptr_t end);
 int standin_event_destroy(uintptr_t event);
 int standin_event_record(uintptr_t event, uintptr_t stream);
 int standin_event_wait(uintptr_t event, int blocking);
+int standin_capture_begin(uintptr_t stream, int mode);
+int standin_capture_end(uintptr_t stream, uintptr_t* graph);
+int standin_capture_info(uintptr_t stream, int* status, uintptr_t* graph);
+int standin_graph_instantiate(uintptr_t* executable, uintptr_t graph);
+int standin_graph_launch(uintptr_t executable, uintptr_t stream);
+int cuGraphDestroy(uintptr_t graph);
+int cuGraphExecDestroy(uintptr_t executable);
 }

@@ -90,17 +90,31 @@ int cuMemsetD8Async(uintptr_t dst, unsigned char value, size_t size, uintptr_t s
   return IN_CONTEXT(standin_memset(dst, value, size, stream));
 }
 
-int cuStreamGetCaptureInfo_v2(uintptr_t, int* status, uint64_t*, uintptr_t*, void*, size_t*) {
-  return IN_CONTEXT(*status = 0, OK);
+int cuStreamBeginCapture_v2(uintptr_t stream, int mode) {
+  return IN_CONTEXT(standin_capture_begin(stream, mode));
 }
-int cuStreamIsCapturing(uintptr_t, int* status) { return IN_CONTEXT(*status = 0, OK); }
-int cuThreadExchangeStreamCaptureMode(int* mode) {
-  thread_local int own = 0;
-  return std::swap(own, *mode), OK;
+int cuStreamEndCapture(uintptr_t stream, uintptr_t* graph) {
+  return IN_CONTEXT(standin_capture_end(stream, graph));
 }
-int cuUserObjectCreate(uintptr_t*, void*, void (*)(void*), unsigned, unsigned) {
-  return INVALID_VALUE;
+int cuStreamIsCapturing(uintptr_t stream, int* status) {
+  uintptr_t graph;
+  return IN_CONTEXT(standin_capture_info(stream, status, &graph));
 }
-int cuGraphRetainUserObject(uintptr_t, uintptr_t, unsigned, unsigned) { return INVALID_VALUE; }
+int cuStreamGetCaptureInfo_v2(uintptr_t stream, int* status, uint64_t* id, uintptr_t* graph,
+                              void** dependencies, size_t* count) {
+  uintptr_t found = 0;
+  if (int failure = IN_CONTEXT(standin_capture_info(stream, status, &found))) return failure;
+  if (id) *id = found;
+  if (graph) *graph = found;
+  if (dependencies) *dependencies = nullptr;
+  if (count) *count = 0;
+  return OK;
+}
+int cuGraphInstantiateWithFlags(uintptr_t* executable, uintptr_t graph, unsigned long long) {
+  return IN_CONTEXT(standin_graph_instantiate(executable, graph));
+}
+int cuGraphLaunch(uintptr_t executable, uintptr_t stream) {
+  return IN_CONTEXT(standin_graph_launch(executable, stream));
+}
 
 }  // extern "C"

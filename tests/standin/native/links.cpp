@@ -16,12 +16,12 @@
 namespace sim {
 namespace {
 
-enum Kind { CONNECT_SEND, CONNECT_RECV, OFFER, WANT, DATA };
-enum { SYSTEM_ERROR = 2, INVALID_USAGE = 5, REMOTE_ERROR = 6 };
+enum Kind { CONNECT, OFFER, WANT, DATA };
 
 struct Header {
   Kind kind;
   Lane lane;
+  Route route;
   Signature signature;
   size_t size;
 };
@@ -32,7 +32,8 @@ int bell = -1;
 void ring() { eventfd_write(bell, 1); }
 
 void put(Link& link, Kind kind, const Transfer& transfer) {
-  Header header{kind, transfer.lane, transfer.signature, kind == DATA ? transfer.span.size : 0};
+  size_t size = kind == DATA ? transfer.span.size : 0;
+  Header header{kind, transfer.lane(), transfer.route, transfer.signature, size};
   link.out.append((char*)&header, sizeof header);
   if (header.size) link.out.append(transfer.span.data(), header.size);
 }
@@ -46,7 +47,8 @@ std::string describe(const Signature& s) {
 bool read_frames(Link& link) {
   static char chunk[1 << 18];
   ssize_t got;
-  while ((got = recv(link.socket, chunk, sizeof chunk, MSG_DONTWAIT)) > 0) link.in.append(chunk, got);
+  while ((got = recv(link.socket, chunk, sizeof chunk, MSG_DONTWAIT)) > 0)
+    link.in.append(chunk, got);
   link.closed = got == 0 || errno != EAGAIN;
   size_t at = 0;
   for (Header header; link.in.size() - at >= sizeof header; at += sizeof header + header.size) {
@@ -55,7 +57,7 @@ bool read_frames(Link& link) {
     Link::Queues& lane = link.lanes[header.lane];
     if (header.kind == OFFER) lane.offers++;
     else if (header.kind == WANT) lane.wants.push_back(header.signature);
-    else if (header.kind != DATA) lane.peer_connected[header.kind == CONNECT_SEND] = true;
+    else if (header.kind == CONNECT) link.peer_connected[header.route] = true;
     else {
       lane.recvs.front()->bytes = link.in.substr(at + sizeof header, header.size);
       lane.recvs.front()->done = true;
@@ -163,10 +165,18 @@ sockaddr_un address_of(const std::string& id, int rank) {
 
 int new_socket() { return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0); }
 
+// False if the communicator, a non-blocking one, was aborted first.
+bool await_input(Comm* comm, int socket) {
+  for (pollfd watched{socket, POLLIN}; !comm->ended;)
+    if (poll(&watched, 1, 10) > 0) return true;
+  return false;
+}
+
 int shake_hands(Comm* comm, int socket, std::vector<Hello>& all) {
   Hello theirs;
   ssize_t got;
   send(socket, &all[comm->rank], sizeof(Hello), MSG_NOSIGNAL);
+  if (!await_input(comm, socket)) return close(socket), INTERNAL_ERROR;
   while ((got = recv(socket, &theirs, sizeof theirs, MSG_WAITALL)) < 0 && errno == EINTR) {}
   if (got != sizeof theirs) return close(socket), REMOTE_ERROR;
   if (theirs.size != comm->size) return close(socket), INVALID_USAGE;
@@ -185,13 +195,12 @@ int meet(Comm* comm, const std::string& id, std::vector<Hello>& all) {
   for (int peer = 0; peer < comm->rank && !status; peer++) {
     int socket = new_socket();
     address = address_of(id, peer);
-    while (connect(socket, (sockaddr*)&address, sizeof address)) usleep(2000);
+    while (!comm->ended && connect(socket, (sockaddr*)&address, sizeof address)) usleep(2000);
     status = shake_hands(comm, socket, all);
   }
   for (int peer = comm->rank + 1; peer < comm->size && !status; peer++) {
-    int socket;
-    while ((socket = accept4(listener, nullptr, nullptr, SOCK_CLOEXEC)) < 0 && errno == EINTR) {}
-    status = shake_hands(comm, socket, all);
+    if (!await_input(comm, listener)) status = INTERNAL_ERROR;
+    else status = shake_hands(comm, accept4(listener, nullptr, nullptr, SOCK_CLOEXEC), all);
   }
   close(listener);
   return status;
@@ -219,7 +228,8 @@ int open_links(Comm* comm) {
   int status = meet(comm, comm->id, all);
   for (auto& a : all)
     for (auto& b : all)
-      if (!status && !may_share && a.rank < b.rank && a.device == b.device && !strcmp(a.host, b.host)) {
+      if (!status && !may_share && a.rank < b.rank && a.device == b.device &&
+          !strcmp(a.host, b.host)) {
         fprintf(stderr, "stand-in: ranks %d and %d are on the same GPU\n", a.rank, b.rank);
         status = INVALID_USAGE;
       }
@@ -244,14 +254,16 @@ void close_links(Comm* comm) {
   ring();
 }
 
-void announce(Comm* comm, const Transfer& transfer) {
+bool announce(Comm* comm, const Transfer& transfer) {
   Link& link = comm->links[transfer.peer];
-  if (!std::exchange(link.lanes[transfer.lane].connected[transfer.send], true))
-    put(link, transfer.send ? CONNECT_SEND : CONNECT_RECV, transfer);
+  if (std::exchange(link.connected[transfer.route], true)) return false;
+  return put(link, CONNECT, transfer), true;
 }
 
 bool is_connected(Comm* comm, const Transfer& transfer) {
-  return comm->links[transfer.peer].lanes[transfer.lane].peer_connected[!transfer.send];
+  Route own = transfer.route;
+  Route theirs = own == SENDING ? RECEIVING : own == RECEIVING ? SENDING : own;
+  return comm->links[transfer.peer].peer_connected[theirs];
 }
 
 void start(Comm* comm, Transfer& transfer) {
