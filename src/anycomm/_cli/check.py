@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +14,7 @@ from anycomm._launch.detect import detect
 
 if TYPE_CHECKING:
     from anycomm.harness.conformance._catalog import Case
-    from anycomm.harness.conformance._results import Result
+    from anycomm.harness.conformance._results import Record
     from anycomm.harness.conformance._runner import Runner
 
 
@@ -91,46 +90,42 @@ def check(
         raise typer.Exit(_runner.run_nonzero_rank())
     for path in filter(None, (json, junit)):
         _check_writable(path)
-
-    def save(results: "list[Result]") -> None:
-        if json:
-            json.write_text(_results.as_json(results, dataclasses.asdict(settings)), "utf-8")
-        if junit:
-            junit.write_text(_results.as_junit(results), "utf-8")
-
+    names = [info.name for info in backends]
+    plan = [(name, case.id) for name in names for case in cases]
+    record = _results.Record(plan, dataclasses.asdict(settings), settings.rerun, json, junit)
+    record.save()
     with runner:
-        results = _run(runner, [info.name for info in backends], cases, save)
-    counts = _results.tally(results)
+        _run(runner, names, cases, record)
+    counts = _results.tally(record.results)
     raise typer.Exit(0 if counts["passed"] and not counts["failed"] else 1)
 
 
-def _run(
-    runner: "Runner",
-    backends: list[str],
-    cases: "list[Case]",
-    save: "Callable[[list[Result]], None]",
-) -> "list[Result]":
+def _run(runner: "Runner", backends: list[str], cases: "list[Case]", record: "Record") -> None:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
     from anycomm.harness.conformance import _render
 
-    console, results = Console(highlight=False), []
+    console = Console(highlight=False)
     # A launcher's pseudo-terminal looks like a terminal even when the output goes to a file.
     quiet = runner.settings.joined or not console.is_terminal
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=quiet) as progress:
         task = progress.add_task("", total=len(backends) * len(cases))
-        for name in backends:
-            progress.update(task, description=name)
-            for case, result in zip(cases, runner.results(name, cases), strict=True):
-                results.append(result)
-                progress.advance(task)
-                if result.status == "failed":
-                    _render.failure(console, result, case.rule.text)
-    save(results)
-    _render.summary(console, results, runner.settings.ranks)
-    return results
+        try:
+            for name in backends:
+                progress.update(task, description=name)
+                results = runner.results(name, cases)
+                for case in cases:
+                    if not runner.reason_to_skip(name, case):
+                        record.save()
+                    record.add(result := next(results))
+                    progress.advance(task)
+                    if result.status == "failed":
+                        _render.failure(console, result, case.rule.text)
+        finally:
+            record.save(final=True)
+    _render.summary(console, record.results, runner.settings.ranks)
 
 
 def _load(modules: list[str]) -> None:

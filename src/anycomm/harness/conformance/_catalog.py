@@ -25,6 +25,9 @@ AREAS = (
     "split",
     "framework",
     "device",
+    "overlap",
+    "capture",
+    "memory",
     "program",
     "argument",
     "failure",
@@ -38,6 +41,8 @@ _MODULES = (
     "overlap",
     "groups",
     "frameworks",
+    "streams",
+    "graphs",
     "programs",
     "arguments",
     "failures",
@@ -56,6 +61,9 @@ class Rule:
     check: bool | None
     ends_comm: bool
     host_order: bool
+    device: bool
+    streams: bool
+    kills: bool
 
 
 class Case(NamedTuple):
@@ -76,21 +84,23 @@ def rule(
     check: bool | None = None,
     ends_comm: bool = False,
     host_order: bool = False,
+    device: bool = False,
+    streams: bool = False,
+    kills: bool = False,
 ) -> Callable[[Body], Body]:
     """Declare `body(context[, variant])`, whose docstring is the rule. Each variant is one case.
 
     The case needs at least `ranks` ranks, and runs on a communicator made with `check`. `ends_comm`
     says that it breaks or closes that communicator. `host_order` says that it needs posted work to
-    progress independently, so it is skipped on stream-ordered backends such as NCCL.
+    progress independently, so it is skipped on stream-ordered backends such as NCCL. `device`
+    says that it needs arrays on a device, and `streams` a stream-ordered backend too. With `kills`,
+    a rank dies in it, and new ranks run the next case.
     """
 
     def declare(body: Body) -> Body:
         text = " ".join((inspect.getdoc(body) or "").split())
-        _RULES.append(
-            Rule(
-                id, text, body, tuple(variants), per_framework, ranks, check, ends_comm, host_order
-            )
-        )
+        traits = ends_comm, host_order, device or streams, streams, kills
+        _RULES.append(Rule(id, text, body, tuple(variants), per_framework, ranks, check, *traits))
         return body
 
     return declare

@@ -16,6 +16,7 @@ from anycomm.plugin import Backend, BackendInfo, Bootstrap, Device, register
 
 VARIABLE = "ANYCOMM_REFEREE"  # holds the runner's endpoint
 STARTUP_TIMEOUT = 300.0  # seconds for a process to start, or to import a framework from a cold disk
+SHOW_STACKS = signal.SIGUSR1
 
 Payload = dict[str, Any]
 
@@ -86,7 +87,8 @@ class RunnerConnection:
         self.rank, self.size = launch.rank, launch.size
         endpoint = json.loads(os.environ.pop(VARIABLE, "null"))
         self._connection = _connect(_endpoint_from_rank_0(endpoint) if introduce else endpoint)
-        write(self._connection, {"rank": self.rank, "size": self.size})
+        faulthandler.register(SHOW_STACKS, 2)
+        write(self._connection, {"rank": self.rank, "size": self.size, "pid": os.getpid()})
         self._hang_timeout = STARTUP_TIMEOUT
         self._published: dict[str, dict[int, Any]] = {}
         self._finished: set[int] = set()
@@ -112,6 +114,11 @@ class RunnerConnection:
     def reply(self, value: Any) -> None:
         signal.alarm(0)
         self._write({"reply": value})
+
+    def die(self) -> None:
+        """Be killed, in place of a reply. The runner waits for the other ranks' replies."""
+        self._write({"reply": {}, "dying": True})
+        os.kill(os.getpid(), signal.SIGKILL)
 
     def report_step(self, step: str, hang_timeout: float | None = None) -> None:
         """Tell the runner what this rank does next, which may take `hang_timeout` seconds."""

@@ -55,6 +55,8 @@ class Context:
     """Imports a framework on every rank, or gives the reason why it can't be used."""
     init: Callable[..., Any]
     """Opens another communicator on this backend. Call it before anything that can fail."""
+    timeout: float
+    """The seconds after which a call counts as hung."""
     _serial: list[int] = field(default_factory=lambda: [0])
 
     @property

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from anycomm import _arrays
+from anycomm._arrays.convert import fill_from
+from anycomm._core.view import view_of
 from anycomm._device import Device
 from anycomm.harness.conformance._data import difference, label, wrong_elements
 from anycomm.harness.operations import Array, Shape
@@ -97,6 +99,12 @@ class GuardedArray:
             offset = int(stray[0]) - self._start
             return f"had memory outside it written, at offset {offset} from its first element"
         return None
+
+    def refill(self, content: Array) -> None:
+        """Give the array other values, in the same memory."""
+        self.content = content
+        self._view(self._mirror)[...] = content
+        fill_from(view_of(self._base), view_of(self._mirror).buffer)
 
     def overwrite(self) -> None:
         """Zero the memory, as a caller may once a send is complete."""

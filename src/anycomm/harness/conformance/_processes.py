@@ -18,7 +18,14 @@ from typing import Any, Protocol
 
 from anycomm._control import network
 from anycomm._launch import spawn
-from anycomm.harness.conformance._connection import STARTUP_TIMEOUT, VARIABLE, Payload, read, write
+from anycomm.harness.conformance._connection import (
+    SHOW_STACKS,
+    STARTUP_TIMEOUT,
+    VARIABLE,
+    Payload,
+    read,
+    write,
+)
 
 
 class RanksLostError(Exception):
@@ -54,10 +61,12 @@ class Processes:
         joined: bool = False,
         env: Mapping[str, str] | None = None,
     ) -> None:
-        self.size, self._joined = size, joined
+        self.size, self.mpi, self._joined = size, mpi, joined
+        self._dying: set[int] = set()
         self._key = secrets.token_hex(16)
         self._events: queue.SimpleQueue[tuple[int, Payload | None]] = queue.SimpleQueue()
         self._connections: dict[int, Connection] = {}
+        self._pids: dict[int, int] = {}
         self._listeners: list[socket.socket] = []
         self._steps = ["starting"] * size
         self._deadlines = [time.monotonic() + STARTUP_TIMEOUT] * size
@@ -91,11 +100,20 @@ class Processes:
             rank, message = self._next_event(replies)
             if "reply" in message:
                 replies[rank] = message["reply"]
+                if "dying" in message:
+                    self._dying.add(rank)
                 self._deadlines[rank] = time.monotonic() + hang_timeout
                 self._send_to_all({"finished": rank}, skip=replies)
             else:
                 self._send_to_all({**message, "rank": rank}, skip=replies)
         return [replies[rank] for rank in range(self.size)]
+
+    def printed(self) -> str:
+        """What the ranks have printed since the latest request, as the end of a report."""
+        end = os.fstat(self._log.fileno()).st_size
+        output = os.pread(self._log.fileno(), min(end - self._log_start, 9000), self._log_start)
+        text = output.replace(b"\0", b"").decode(errors="replace").strip()
+        return text and f"\nThe ranks printed:\n{text}"
 
     def shutdown(self) -> None:
         """Ask the ranks to exit, and kill those that don't."""
@@ -138,12 +156,15 @@ class Processes:
             try:
                 rank, message = self._events.get(timeout=0.1)
             except queue.Empty:
-                if self._job.poll() is not None:
+                # Once `poll` has seen a death, it gives the other ranks only a little time.
+                if not self._dying and self._job.poll() is not None:
                     raise self._lost_error("crashed: the ranks ended", replies) from None
                 if time.monotonic() > max(self._deadlines):
                     busy = (rank for rank in range(self.size) if rank not in replies)
                     steps = "; ".join(f"rank {rank} in {self._steps[rank]}" for rank in busy)
                     raise self._lost_error(f"hung: {steps}", replies, crashed=False) from None
+                continue
+            if message is None and rank in self._dying:
                 continue
             if message is None:
                 raise self._lost_error(f"crashed: rank {rank} died in {self._steps[rank]}", replies)
@@ -154,21 +175,28 @@ class Processes:
     def _lost_error(
         self, what: str, replies: dict[int, Any], crashed: bool = True
     ) -> RanksLostError:
-        status = self._wait(0.2 * crashed)
-        if crashed and status is None and not self._joined:
+        status = None if self._dying else self._wait(0.2 * crashed)
+        if not crashed:
+            self._show_stacks(replies)
+        elif status is None and not (self._joined or self._dying):
             self._disconnect()  # the surviving ranks then exit, which gives the job an exit status
             status = self._wait(3)
         if status:
             number = -status if status < 0 else status - 128
             named = f", {signal.Signals(number).name}" if 0 < number < 32 else ""
             what += f" (exit status {status}{named})"
-        end = os.fstat(self._log.fileno()).st_size
-        output = os.pread(self._log.fileno(), min(end - self._log_start, 6000), self._log_start)
-        if text := output.replace(b"\0", b"").decode(errors="replace").strip():
-            what += f"\nThe ranks printed:\n{text}"
+        what += self.printed()
         self.kill()
         busy = (step for rank, step in enumerate(self._steps) if rank not in replies)
         return RanksLostError(what, replies, next(busy, ""))
+
+    def _show_stacks(self, replies: dict[int, Any]) -> None:
+        """One rank at a time, or their lines would mix. A launcher's may be on other hosts."""
+        busy = [pid for rank, pid in sorted(self._pids.items()) if rank not in replies]
+        for pid in () if self._joined else busy[:3]:
+            with contextlib.suppress(OSError):
+                os.kill(pid, SHOW_STACKS)
+                time.sleep(0.1)
 
     def _listen(self, family: socket.AddressFamily, address: Any) -> socket.socket:
         listener = socket.socket(family)
@@ -201,6 +229,7 @@ class Processes:
                 write(connection, {"host": host, "port": port, "key": self._key})
                 return
             rank = first["rank"]
+            self._pids[rank] = first["pid"]
             self._steps[rank] = "starting, and waiting for the other ranks"
             self._events.put((rank, {"hello": connection}))
             while True:

@@ -132,34 +132,37 @@ class Runner:
 
     def applicable(self, *, huge: bool) -> list[Case]:
         """The cases of a whole run."""
-        wanted = {"huge": huge, "device": self.settings.kinds(self._backends) != {"cpu"}}
-        return [case for case in self.cases if wanted.get(_catalog.area_of(case.id), True)]
+        device = self.settings.kinds(self._backends) != {"cpu"}
+        cases = [case for case in self.cases if device or not case.rule.device]
+        return [case for case in cases if huge or _catalog.area_of(case.id) != "huge"]
 
     def results(self, backend: str, cases: Sequence[Case]) -> Iterator[Result]:
-        runnable = [case for case in cases if not self._reason_to_skip(backend, case)]
+        runnable = [case for case in cases if not self.reason_to_skip(backend, case)]
+        closing = [case for case in runnable if not case.rule.kills][-1:]
         for case in cases:
-            yield self.run(backend, case, last=case in runnable[-1:])
+            yield self.run(backend, case, last=case in closing)
 
     def run(self, backend: str, case: Case, *, last: bool = False) -> Result:
         """With `last`, closing the backend's communicators is part of the case."""
         result = Result(backend, case.id, "passed")
-        if reason := self._reason_to_skip(backend, case):
+        if reason := self.reason_to_skip(backend, case):
             return dataclasses.replace(result, status="skipped", message=reason)
         began = time.monotonic()
         try:
-            if self._processes is None:
-                self._start()
+            if case.rule.kills and self._processes and self._processes.mpi:
+                self.shutdown()
+            processes = self._processes or self._start(mpirun=not case.rule.kills)
             began = time.monotonic()
             replies = self._call_workers("run", backend, case.id)
             self._started.add(backend)
-            if not _failure_text(replies) and (last or case.rule.ends_comm):
-                # A failure breaks every communicator in the process, so all are built anew.
-                everything = last or _catalog.area_of(case.id) == "failure"
-                closed = self._call_workers(
-                    "close", [None, False, True] if everything else [case.rule.check]
-                )
-                replies = closed if _failure_text(closed) else replies
+            if not _failure_text(replies) and not case.rule.kills:
+                replies = self._close_after(case, replies, last)
             if message := _failure_text(replies):
+                message += processes.printed()
+            if case.rule.kills:
+                processes.kill()
+                self._processes = None
+            elif message:
                 self._call_workers("abandon", f"{case.id} failed")
         except RanksLostError as error:
             replies = [error.replies.get(rank) or {} for rank in range(self.settings.ranks)]
@@ -187,20 +190,34 @@ class Runner:
         rerun = self.settings.rerun(backend, case.id)
         return dataclasses.replace(result, status="failed", message=message, rerun=rerun)
 
-    def _reason_to_skip(self, backend: str, case: Case) -> str | None:
+    def _close_after(self, case: Case, replies: list[Payload], last: bool) -> list[Payload]:
+        """Close what the next case can't use. Gives the replies that count."""
+        ended = case.rule.ends_comm and not all(reply.get("skipped") for reply in replies)
+        if not (last or ended):
+            return replies
+        # A failure breaks every communicator in the process, so all are built anew.
+        everything = last or _catalog.area_of(case.id) == "failure"
+        checks = [None, False, True] if everything else [case.rule.check]
+        closed = self._call_workers("close", checks)
+        return closed if _failure_text(closed) else replies
+
+    def reason_to_skip(self, backend: str, case: Case) -> str | None:
         if case.id in self._user_skips:
             return self._user_skips[case.id]
         if self.settings.ranks < case.rule.ranks:
             return f"needs {case.rule.ranks} ranks"
+        if case.rule.kills and (self.settings.joined or registry().backend(backend).needs_mpirun):
+            return "a launcher ends the job when a rank is killed"
         return self._job_ended or self._skip_remaining.get(backend)
 
-    def _start(self) -> None:
+    def _start(self, mpirun: bool = True) -> Processes:
         settings = self.settings
         argv = [*_WORKER, *["--introduce"] * (settings.joined and settings.ranks > 1)]
-        mpi = any(info.needs_mpirun for info in self._backends)
+        mpi = mpirun and any(info.needs_mpirun for info in self._backends)
         self._processes = Processes(argv, settings.ranks, mpi=mpi, joined=settings.joined)
         request = {**dataclasses.asdict(settings), "frameworks": self._frameworks}
         self._request(request, STARTUP_TIMEOUT)
+        return self._processes
 
     def _call_workers(self, do: str, *arguments: Any) -> list[Payload]:
         return self._request({"do": do, "with": arguments}, hang_timeout_for(self.settings.timeout))

@@ -57,6 +57,10 @@ class Worker:
             started = True
             unordered = "not a portable program on a backend that runs work in the order posted"
             context.skip_if(rule.host_order and context.stream_ordered, unordered)
+            context.skip_if(rule.device and context.on_host, "host memory has no streams")
+            context.skip_if(
+                rule.streams and not context.stream_ordered, "needs a stream-ordered backend"
+            )
             rule.body(context, *case.arguments)
         except SkipError as reason:
             if state.failure is None:
@@ -85,7 +89,8 @@ class Worker:
             return self._extra[-1]
 
         key = (self._settings["seed"], zlib.crc32(case.id.encode()))
-        return Context(comm, self._runner, state, key, framework, self._frameworks, load, init)
+        rest = framework, self._frameworks, load, init, self._settings["timeout"]
+        return Context(comm, self._runner, state, key, *rest)
 
     def _init(self, backend: str, check: bool | None) -> Any:
         first = backend not in self._imported

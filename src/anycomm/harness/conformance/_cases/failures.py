@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import threading
+import time
 from collections.abc import Callable
 
 from anycomm import (
@@ -11,11 +12,13 @@ from anycomm import (
     MismatchError,
     PeerLostError,
     RemoteError,
+    _arrays,
     _introspect,
 )
 from anycomm.harness.conformance._calls import Message
 from anycomm.harness.conformance._catalog import rule
 from anycomm.harness.conformance._context import Context
+from anycomm.harness.conformance._streams import LARGE, Computation, Repeatable
 
 # Each function takes the context and `odd`, which is true on the one rank whose call differs.
 MISMATCHES: dict[str, Callable[[Context, bool], object]] = {
@@ -126,12 +129,70 @@ def timeout(ctx: Context, call: str) -> None:
         "wait": lambda: ctx.comm.all_reduce(ctx.array(), async_op=True).wait(timeout=0.15),
     }
     if ctx.rank == 0:  # only rank 0 calls, so the result doesn't depend on timing
-        error = ctx.expect_raises(CommTimeoutError, f"{call}(timeout=0.15), alone", attempts[call])
-        if error is not None:
-            named = ctx.last in error.ranks and 0 not in error.ranks
-            ctx.expect(named, f"the error blames ranks {error.ranks}: {error}")
-        _expect_broken(ctx)
+        _expect_timeout(ctx, f"{call}(timeout=0.15), alone", attempts[call], ctx.last)
     _close_after_failure(ctx)
+
+
+def _expect_timeout(ctx: Context, call: str, action: Callable[[], object], absent: int) -> None:
+    error = ctx.expect_raises(CommTimeoutError, call, action)
+    if error is not None:
+        named = absent in error.ranks and 0 not in error.ranks
+        ctx.expect(named, f"the error blames ranks {error.ranks}: {error}")
+    _expect_broken(ctx)
+
+
+def _read_and_go_on(ctx: Context, call: Repeatable) -> None:
+    """A call that was only enqueued can't raise, but the next one does."""
+    ctx.step(f"the program's own wait for the result of {call}")
+    _arrays.to_numpy((call.out or call.x).array)
+    ctx.step(f"barrier() after {call}")
+    ctx.comm.barrier()
+
+
+def _expect_the_device_works(ctx: Context) -> None:
+    if not ctx.on_host:
+        own = Computation(ctx)
+        own.enqueue()
+        own.verify("after the failure")
+
+
+@rule("failure.timeout_larger", ranks=2, ends_comm=True)
+def timeout_larger(ctx: Context) -> None:
+    """So does a large call after a small one, for which a library may connect anew."""
+    Repeatable(ctx, "all_reduce").run()
+    call = Repeatable(ctx, "all_reduce", LARGE)
+
+    def attempt() -> None:
+        call.post(timeout=0.3)
+        _read_and_go_on(ctx, call)
+
+    ctx.runner.gather()
+    if ctx.rank == 0:
+        _expect_timeout(ctx, f"{call}, alone", attempt, ctx.last)
+    _close_after_failure(ctx)
+    _expect_the_device_works(ctx)
+
+
+@rule("failure.stuck", ("blocking", "polled", "irecv"), ranks=2, streams=True, ends_comm=True)
+def stuck(ctx: Context, form: str) -> None:
+    """A kernel that waits past its deadline is ended, which frees a host that waits for the device.
+    `done()` or the next call raises `CommTimeoutError`, and the device works afterwards."""
+    call = Repeatable(ctx, "message" if form == "irecv" else "all_reduce")
+    call.run("blocking" if form == "blocking" else "async")
+
+    def attempt() -> None:
+        work = call.post(timeout=0.3, async_op=form != "blocking")
+        while form == "polled" and not work.done():
+            time.sleep(0.001)
+        if form == "irecv":
+            call.join(work)
+        _read_and_go_on(ctx, call)
+
+    ctx.runner.gather()
+    if ctx.rank == 0:
+        _expect_timeout(ctx, f"{call}, alone", attempt, 1)
+    _close_after_failure(ctx)
+    _expect_the_device_works(ctx)
 
 
 @rule("failure.abort", ranks=2, ends_comm=True)
@@ -209,3 +270,56 @@ def closed(ctx: Context) -> None:
     ctx.step("close()")
     with contextlib.suppress(PeerLostError):
         ctx.comm.close()
+
+
+# These come last, since the ranks must be started again after each.
+
+
+def _lose_the_last_rank(ctx: Context, attempt: Callable[[], None]) -> None:
+    own = Repeatable(ctx, "message", root=ctx.last)
+    own.run("async")
+    ctx.runner.gather()
+    if ctx.rank == ctx.last:
+        if ctx.stream_ordered:
+            own.post(async_op=True)  # it dies with a kernel of its own running
+        ctx.wait_for("calling", ctx.ranks[:-1])
+        time.sleep(0.3)  # they must raise in any case, but are best caught deep in the call
+        ctx.runner.die()
+    ctx.runner.publish("calling")
+    error = ctx.expect_raises(PeerLostError, "a call whose peer is killed", attempt)
+    _expect_blamed(ctx, error, ctx.last)
+    _expect_broken(ctx)
+    ctx.step("close() after a rank was killed")
+    with contextlib.suppress(CommError):
+        ctx.comm.close()
+    _expect_the_device_works(ctx)
+
+
+@rule("failure.killed", ("same_size", "larger"), ranks=2, kills=True)
+def killed(ctx: Context, size: str) -> None:
+    """If a rank is killed while the others wait for it, they raise `PeerLostError`, which names it:
+    in a call like an earlier one, and in a much larger one. The device works afterwards."""
+    call = Repeatable(ctx, "all_reduce")
+    call.run()
+    if size == "larger":
+        call = Repeatable(ctx, "all_reduce", LARGE)
+
+    def attempt() -> None:
+        call.post()
+        ctx.step(f"barrier() after {call}")
+        ctx.comm.barrier()
+
+    _lose_the_last_rank(ctx, attempt)
+
+
+@rule("failure.killed_in_wait", ranks=2, streams=True, kills=True)
+def killed_in_wait(ctx: Context) -> None:
+    """The same holds while the program is in its own wait for the device, outside any call."""
+    call = Repeatable(ctx, "all_reduce")
+    call.run("async")
+
+    def attempt() -> None:
+        call.enqueue("async")
+        _read_and_go_on(ctx, call)
+
+    _lose_the_last_rank(ctx, attempt)

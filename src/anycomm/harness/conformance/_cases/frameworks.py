@@ -85,11 +85,10 @@ def mixed(ctx: Context) -> None:
         Message(mine, 0, 1, (5, 3), "int64").run()
 
 
-@rule("device.stream", per_framework=True)
+@rule("device.stream", per_framework=True, device=True)
 def stream(ctx: Context, framework: str) -> None:
     """On a device, calls follow the work before them on the framework's current stream, and work
     after them follows the call, on a stream other than the default too."""
-    ctx.skip_if(ctx.on_host, "host memory has no streams")
     ctx = ctx.with_framework(framework)
     adapter, device = _arrays.adapter_named(framework), ctx.comm.device
     with adapter.using(device, adapter.new_stream(device)):
