@@ -1,4 +1,4 @@
-"""`anycomm check`, `anycomm bench` and scripts/test-gpu, unchanged, on the stand-in."""
+"""`anycomm check` and `anycomm bench`, unchanged, on the stand-in."""
 
 import json
 import sys
@@ -41,23 +41,3 @@ def test_bench(tmp_path):
     found = results(tmp_path, "bench", "-n", 2, "--op", "all", "--baseline", *quick)
     assert {"all_reduce", "all_to_all", "pingpong"} <= {row["op"] for row in found}
     assert not any(row["wrong"] for row in found)
-
-
-def script(tmp_path, *words, env):
-    line = [sys.executable, ranks.TESTS.parent / "scripts/test-gpu", "--out", tmp_path, *words]
-    return ranks.command(line, env=env, deadline=900)
-
-
-def test_the_script_stops_without_a_gpu(tmp_path):
-    run = script(tmp_path, env=standin.env(0))
-    assert run.returncode == 2
-    assert "finds no GPU" in run.stderr
-
-
-@pytest.mark.slow
-def test_the_script_shares_one_gpu(tmp_path):
-    words = ["--installed", "--backend", "cupy-nccl", "-k", "basics"]
-    run = script(tmp_path, *words, env=standin.env(1))
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert "passed  check cupy-nccl, 3 ranks sharing GPUs" in run.stdout
-    assert json.loads((tmp_path / "bench-cupy-nccl-2.json").read_text())["results"]

@@ -25,6 +25,7 @@ def test_the_cpu_backends_conform(check, n):
         assert len(passed) > 150
         assert backend in run.output
     expected = {f"needs {more} ranks" for more in (2, 3) if more > n}
+    expected |= {"a launcher ends the job when a rank is killed"} if n > 1 else set()
     assert {result["message"] for result in run.results("skipped")} == expected
 
 

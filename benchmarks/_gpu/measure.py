@@ -1,0 +1,201 @@
+"""What the ranks run. Each section yields rows, and the sides of a row are timed by turns."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from anycomm import _arrays, _introspect
+from anycomm._core.view import view_of
+from anycomm.harness.bench._rounds import Effort, interleave, seconds_a_call
+from anycomm.harness.bench._timing import Action, Call, Probe, fused
+from anycomm.harness.conformance._cuda import Graph
+
+Row = dict[str, Any]
+
+MIB = 1 << 20
+SMALL = 1024  # bytes
+BURST = 16
+"""Calls in a row: enough to hide the first one's cold caches, and too few to fill a queue."""
+
+
+class Bench:
+    def __init__(self, comm: Any, control: Any, effort: Effort, largest: int) -> None:
+        self.comm, self.control, self.effort, self.largest = comm, control, effort, largest
+        self.framework = _introspect.device_arrays(comm)
+        self.adapter = _arrays.adapter_named(self.framework)
+
+    def zeros(self, nbytes: int, *rows: int) -> Any:
+        values = np.zeros((*rows, nbytes // 4), "float32")
+        return _arrays.from_numpy(values, self.framework, self.comm.device)
+
+    def drain(self) -> None:
+        """Spins, since a thread that has slept is slow in its next calls."""
+        event, deadline = self.adapter.record(self.comm.device), time.monotonic() + 60
+        while not event.done():
+            if time.monotonic() > deadline:
+                raise TimeoutError("the device has not finished after 60 s")
+
+    def _level(self) -> None:
+        self.drain()
+        self.control.barrier()
+
+    def enqueue_only(self, action: Action, units: int = 1) -> Probe:
+        return Probe(action, self._level, units)
+
+    def to_the_end(self, action: Action, units: int = 1) -> Probe:
+        return Probe(fused(Call(action), Call(self.drain)), self._level, units)
+
+    def rounds(self, **probes: Probe) -> dict[str, list[float]]:
+        """The microseconds of each probe in each round, on the slowest rank."""
+        for probe in probes.values():  # a first call connects, and would distort the plan
+            seconds_a_call(self.control, probe, 1)
+        timings = interleave(self.control, list(probes.values()), self.effort)
+        self._level()
+        return {name: timing.rounds_us for name, timing in zip(probes, timings, strict=True)}
+
+    def library(self, op: str, x: Any, out: Any, root: int = 0) -> Action:
+        self._level()
+        if (action := _introspect.baseline(self.comm, op, x, out, root=root)) is None:
+            raise RuntimeError(f"{self.comm.backend} has no baseline for {op}")
+        return action
+
+
+def _small_forms(bench: Bench) -> Iterator[tuple[str, Action, Callable[[], Action]]]:
+    """Each form's name, a burst of it, and what makes a burst of the library's own call."""
+    comm, library = bench.comm, bench.library
+    x, out, rows = bench.zeros(SMALL), bench.zeros(SMALL), bench.zeros(SMALL, comm.size)
+
+    def burst(*call: Any) -> Action:
+        return fused(*[Call(*call)] * BURST)
+
+    def start_and_wait() -> None:
+        comm.all_reduce(x, async_op=True).wait()
+
+    # Rank 0 sends to rank 1, but every rank must ask for both baselines.
+    def by_role(send: Action, recv: Action) -> Action:
+        return [send, recv, fused()][min(comm.rank, 2)]
+
+    def messages() -> Action:
+        peer = int(comm.rank == 0)
+        return by_role(
+            burst(library("send", x, None, peer)), burst(library("recv", out, out, peer))
+        )
+
+    def in_place() -> Action:
+        return burst(library("all_reduce", x, x))
+
+    yield "all_reduce", burst(comm.all_reduce, (x,)), in_place
+    yield (
+        "all_reduce, out=",
+        burst(comm.all_reduce, (x,), {"out": out}),
+        lambda: burst(library("all_reduce", x, out)),
+    )
+    yield "all_reduce, async + wait", burst(start_and_wait), in_place
+    yield (
+        "all_gather, out=",
+        burst(comm.all_gather, (x,), {"out": rows}),
+        lambda: burst(library("all_gather", x, rows)),
+    )
+    yield "send or recv", by_role(burst(comm.send, (x, 1)), burst(comm.recv, (out, 0))), messages
+
+
+def _frames_in(action: Action) -> int:
+    count = 0
+
+    def profile(frame: Any, event: str, _: object) -> None:
+        nonlocal count
+        count += event == "call" and frame.f_globals.get("__name__", "").startswith("anycomm")
+
+    sys.setprofile(profile)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+def frames(bench: Bench) -> Iterator[Row]:
+    for name, ours, _ in _small_forms(bench):
+        ours()
+        bench.drain()
+        count = _frames_in(ours) / BURST
+        bench.drain()
+        yield {"name": name, "frames": float(bench.control.all_reduce(np.array(count), "max"))}
+
+
+def host(bench: Bench) -> Iterator[Row]:
+    for name, ours, library in _small_forms(bench):
+        probes = (bench.enqueue_only(action, BURST) for action in (ours, library()))
+        yield {"name": name, "us": bench.rounds(anycomm=next(probes), library=next(probes))}
+
+
+def whole(bench: Bench) -> Iterator[Row]:
+    comm = bench.comm
+    for op in ("all_reduce", "all_gather"):
+        for mib in (mib for mib in (1, 4, 16, 64, 256, 1024) if mib <= bench.largest):
+            if op == "all_reduce":
+                x = out = bench.zeros(mib * MIB)
+                call = Call(comm.all_reduce, (x,))
+            else:
+                x = bench.zeros(mib * MIB // comm.size)
+                out = bench.zeros(mib * MIB // comm.size, comm.size)
+                call = Call(comm.all_gather, (x,), {"out": out})
+            batch = max(1, 8 // mib)
+            ours, theirs = (
+                bench.to_the_end(fused(*[each] * batch), batch)
+                for each in (call, Call(bench.library(op, x, out)))
+            )
+            yield {"name": f"{op}, {mib} MiB", "us": bench.rounds(anycomm=ours, library=theirs)}
+
+
+def overlap(bench: Bench) -> Iterator[Row]:
+    comm, adapter, mib = bench.comm, bench.adapter, min(16, bench.largest)
+    x = bench.zeros(mib * MIB)
+    a, b = (view_of(bench.zeros(16 * mib * MIB)).buffer.view("float32") for _ in range(2))
+    has_kernel = adapter.reduce(a, b, "sum")
+    step = Call(adapter.reduce, (a, b, "sum")) if has_kernel else Call(adapter.copy, (a, b))
+    call = fused(Call(comm.all_reduce, (x,)))
+
+    def seconds(action: Action) -> float:
+        return min(seconds_a_call(bench.control, bench.to_the_end(action), 2) for _ in range(2))
+
+    # As much computation as communication, if that fits the device's queue.
+    compute = fused(
+        *[step] * min(max(round(8 * seconds(call) / seconds(fused(*[step] * 8))), 1), 256)
+    )
+
+    def overlapped() -> None:
+        work = comm.all_reduce(x, async_op=True)
+        compute()
+        work.wait()
+
+    actions = {
+        "overlapped": overlapped,
+        "in series": fused(Call(call), Call(compute)),
+        "call alone": call,
+        "compute alone": compute,
+    }
+    probes = {name: bench.to_the_end(action) for name, action in actions.items()}
+    yield {"name": f"all_reduce, {mib} MiB", "us": bench.rounds(**probes)}
+
+
+def graph(bench: Bench) -> Iterator[Row]:
+    adapter, device = bench.adapter, bench.comm.device
+    stream = adapter.new_stream(device)
+    with adapter.using(device, stream), Graph(stream) as captured:
+        eager = fused(*[Call(bench.comm.all_reduce, (bench.zeros(SMALL),))] * BURST)
+        eager()
+        bench.drain()
+        with captured.capture():
+            eager()
+        for name, probe in (("host", bench.enqueue_only), ("whole", bench.to_the_end)):
+            times = bench.rounds(replay=probe(captured.replay, BURST), eager=probe(eager, BURST))
+            yield {"name": f"all_reduce, {name} time", "us": times}
+
+
+SECTIONS: dict[str, Callable[[Bench], Iterator[Row]]] = {
+    section.__name__: section for section in (frames, host, whole, overlap, graph)
+}
