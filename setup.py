@@ -44,18 +44,24 @@ class Compile(build_ext):
         for module in self.extensions:
             module.include_dirs.append(numpy.get_include())
             (translated,) = cythonize(
-                module, include_path=["src", "include"], compiler_directives=DIRECTIVES
+                module,
+                include_path=["src", "include", "plugins/nccl"],
+                compiler_directives=DIRECTIVES,
             )
             module.sources = translated.sources
         super().run()
 
 
 SHM = "plugins/shm/anycomm_shm"
-ADAPTERS = ["plugins/torch/anycomm_torch/_arrays.py", "plugins/paddle/anycomm_paddle/_arrays.py"]
+NCCL = "plugins/nccl/anycomm_nccl"
+ADAPTERS = sorted(glob("plugins/*/*/_arrays.py"))
 EXTENSIONS = [
     *map(extension, sorted(glob("src/anycomm/*/*.pyx"))),
     extension("plugins/mpi/anycomm_mpi/_calls.pyx", optimise="-O3"),
     extension(f"{SHM}/_channel.pyx", *sorted(glob(f"{SHM}/[!_]*.c")), optimise="-O3"),
+    extension(f"{NCCL}/_cuda.pyx"),
+    extension(f"{NCCL}/_streams.pyx", *sorted(glob(f"{NCCL}/[!_]*.c"))),
+    extension(f"{NCCL}/_calls.pyx"),
     # Plain Python, compiled because the adapters run for every array of every call.
     *map(extension, ADAPTERS),
 ]

@@ -3,12 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from anycomm._arrays.device_staging import DeviceStaging
 from anycomm._core.communicator import Communicator
 from anycomm._core.procedure import Procedure
-from anycomm._core.steps import Steps
 from anycomm._core.view import view_of
-from anycomm._runtime.background_check import HubChecker
 from anycomm._runtime.group import Group
 from anycomm.plugin import Buffer
 
@@ -36,29 +33,28 @@ def device_arrays(comm: Communicator) -> str:
     return _group(comm).framework or "numpy"
 
 
-def post_without_meeting(comm: Communicator) -> None:
-    """On a stream, don't hold the host at each message until its peer has come. On every rank."""
-    checker = _group(comm).executor.checker
-    if stream_ordered(comm) and isinstance(checker, HubChecker):
-        checker.holds_messages = False
+def message_channel(comm: Communicator) -> Communicator:
+    """A communicator of the same ranks that is only for messages, at half the cost. Collective."""
+    made = comm._split(0, None, None, 1)
+    assert made is not None
+    return made
 
 
 def synchronize(comm: Communicator) -> None:
     """Wait on the host for the communicator's work, and for its framework's current stream."""
-    group = _group(comm)
-    executor = group.executor
+    executor = _group(comm).executor
     executor.drain()
-    if stream_ordered(comm):
-        staging = DeviceStaging(group.device, group.framework, executor.collective_driver, [], True)
+    if streams := executor.collective_driver.streams:
         with Procedure(executor, "synchronize") as procedure:
-            procedure.wait_for(Steps(staging.memory.settle()))
+            procedure.wait_for(streams.marker.mark(streams.adapter.current_stream(streams.device)))
 
 
 def baseline(
     comm: Communicator, op: str, x: Any, out: Any, reduction: str = "sum", root: int = 0
 ) -> Callable[[], object] | None:
     """The same call straight on the library, or None. Collective."""
-    executor = _group(comm).executor
+    group = _group(comm)
+    executor = group.executor
     executor.drain()
     messages = op in ("send", "recv", "sendrecv")
     backend = (executor.message_driver if messages else executor.collective_driver).backend
@@ -71,4 +67,8 @@ def baseline(
     if comm.size == 1:
         return None
     source, target = buffers or (x, None)
-    return backend.baseline(op, source, target, reduction, root)
+    if not stream_ordered(comm):
+        return backend.baseline(op, source, target, reduction, root)
+    # It may start a communicator of the library's own, through its bootstrap.
+    with group.begin("init") as procedure, procedure.in_library():
+        return backend.baseline(op, source, target, reduction, root)

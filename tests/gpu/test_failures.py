@@ -165,22 +165,17 @@ def fails_on_rank_1(call, status, text, body):
 
 @case
 def a_refused_nccl_call_reaches_every_rank(_):
-    fails_on_rank_1("ncclAllReduce", 2, "SYSTEM_ERROR", lambda comm: comm.all_reduce(device([1])))
+    fails_on_rank_1("ncclAllReduce", 2, "system error", lambda comm: comm.all_reduce(device([1])))
 
 
 @case
 def an_error_inside_a_group_closes_it(_):
-    fails_on_rank_1("ncclRecv", 3, "INTERNAL_ERROR", lambda comm: swap(comm, device([1])))
+    fails_on_rank_1("ncclRecv", 3, "internal error", lambda comm: swap(comm, device([1])))
 
 
 @case
 def an_asynchronous_error_reaches_every_rank(_):
-    fails_on_rank_1("kernel", 6, "REMOTE_ERROR", lambda comm: comm.all_reduce(np.ones(1)))
-
-
-@case
-def a_status_that_cupy_cannot_name_is_still_reported(_):
-    fails_on_rank_1("kernel", 8, "status 8", lambda comm: comm.all_reduce(np.ones(1)))
+    fails_on_rank_1("kernel", 6, "remote process", lambda comm: comm.all_reduce(np.ones(1)))
 
 
 @case

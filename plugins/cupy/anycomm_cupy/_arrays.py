@@ -10,8 +10,9 @@ import cupy
 import numpy as np
 from cupy.cuda import compiler, runtime
 
-from anycomm.plugin import ArrayAdapter, Buffer, Device
-from anycomm_cupy._cuda import Event, on_device
+from anycomm.plugin import Buffer, Device
+from anycomm_cupy._cuda import on_device
+from anycomm_nccl.arrays import CudaArrays, Relaxed
 
 _UFUNCS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 
@@ -22,7 +23,7 @@ class _Stream(int):
     owner: object
 
 
-class CupyArrays(ArrayAdapter):
+class CupyArrays(CudaArrays):
     def __init__(self) -> None:
         self._no_kernel: set[tuple[str, str]] = set()
 
@@ -63,13 +64,9 @@ class CupyArrays(ArrayAdapter):
         handle.owner = stream
         return handle
 
-    def new_stream(self, device: Device) -> int:
-        with on_device(device.index):
-            return int(runtime.streamCreateWithFlags(runtime.streamNonBlocking))
-
     @contextmanager
     def using(self, device: Device, stream: int) -> Iterator[None]:
-        with on_device(device.index):
+        with on_device(device.index), Relaxed():
             previous = cupy.cuda.get_current_stream(device.index)
             if previous.ptr == stream:
                 yield
@@ -80,10 +77,6 @@ class CupyArrays(ArrayAdapter):
                 yield
             finally:
                 previous.use()
-
-    def record(self, device: Device) -> Event:
-        with on_device(device.index):
-            return Event(device.index, self.current_stream(device))
 
     def copy(self, dst: Buffer, src: Buffer) -> None:
         if not src.nbytes:

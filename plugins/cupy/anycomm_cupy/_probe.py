@@ -1,18 +1,18 @@
 """What `cupy-nccl` lacks on this machine, found without importing CuPy or creating a context."""
 
-import ctypes
 import ctypes.util
 import os
 import sys
 from importlib import metadata, util
 from pathlib import Path
 
+from anycomm_nccl.probe import probe_driver
+
 _NCCL = "libnccl.so.2"
-_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 
 
 def unavailable() -> str | None:
-    driver, problem = _driver()
+    driver, problem = probe_driver()
     built = _cupy_cuda_version()
     cuda = built or (12 if driver == 12 else 13)
     problems = []
@@ -28,28 +28,6 @@ def unavailable() -> str | None:
     if not _has_nccl():
         problems.append(f"NCCL is not installed (pip install nvidia-nccl-cu{cuda})")
     return "; ".join(problems) or None
-
-
-def _driver() -> tuple[int, str | None]:
-    """The major CUDA version that the driver supports, and why it offers no GPU."""
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0, (
-            "there is no NVIDIA driver: libcuda.so.1 was not found (install the driver, or start "
-            "the container with --gpus all)"
-        )
-    version, count = ctypes.c_int(), ctypes.c_int()
-    library.cuDriverGetVersion(ctypes.byref(version))
-    status = library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count))
-    problem = None
-    if status not in (0, _NO_DEVICE):
-        problem = f"the NVIDIA driver failed to start, with CUDA error {status} (see nvidia-smi)"
-    elif not count.value:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        hint = "see nvidia-smi" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}"
-        problem = f"the NVIDIA driver finds no GPU ({hint})"
-    return version.value // 1000, problem
 
 
 def _cupy_cuda_version() -> int | None:

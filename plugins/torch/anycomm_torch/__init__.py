@@ -30,9 +30,12 @@ def register() -> None:
 
 
 def _load_arrays() -> ArrayAdapter:
-    from anycomm_torch._arrays import TorchArrays
+    import torch
 
-    return TorchArrays()
+    from anycomm_torch._arrays import TorchArrays
+    from anycomm_torch._rocm import RocmArrays
+
+    return RocmArrays() if torch.version.hip else TorchArrays()
 
 
 def _load_gloo() -> type[Backend]:

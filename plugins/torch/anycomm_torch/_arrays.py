@@ -1,12 +1,13 @@
 """torch.Tensor as an anycomm array."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
-from anycomm.plugin import ArrayAdapter, Buffer, Device
+from anycomm.plugin import Buffer, Device
+from anycomm_nccl.arrays import CudaArrays, Relaxed
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _FLOATS = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
@@ -58,36 +59,22 @@ def _why_unsupported(tensor: Any) -> str | None:
     )
 
 
-def _stream(device: Device, handle: int) -> Any:
+def stream_of(device: Device, handle: int) -> Any:
     if handle == 0:
         return torch.cuda.default_stream(device.index)
     return torch.cuda.ExternalStream(handle, device.index)
 
 
 @contextmanager
-def _switched(device: Device, stream: int) -> Iterator[None]:
+def _switched(device: Device, stream: int, mode: AbstractContextManager[None]) -> Iterator[None]:
     # The device first, or leaving the stream makes a context on this thread's former GPU.
-    with torch.cuda.device(device.index), torch.cuda.stream(_stream(device, stream)):
+    with torch.cuda.device(device.index), torch.cuda.stream(stream_of(device, stream)), mode:
         yield
 
 
-class CudaEvent:
-    __slots__ = ("_device", "_event")
+class TorchArrays(CudaArrays):
+    _relaxed: Callable[[], AbstractContextManager[None]] = Relaxed
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._event = torch.cuda.Event()
-        self._event.record(torch.cuda.current_stream(device.index))
-
-    def done(self) -> bool:
-        with torch.cuda.device(self._device.index):  # a new thread would make a context on GPU 0
-            return bool(self._event.query())
-
-    def order(self, stream: int) -> None:
-        self._event.wait(_stream(self._device, stream))
-
-
-class TorchArrays(ArrayAdapter):
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Any:
         return torch.empty(shape, dtype=DTYPES[dtype], device=str(device))
 
@@ -139,20 +126,13 @@ class TorchArrays(ArrayAdapter):
         torch.cuda.set_device(device.index)
 
     def current_stream(self, device: Device) -> int:
-        return int(torch.cuda.current_stream(device.index).cuda_stream)
-
-    def new_stream(self, device: Device) -> int:
-        return int(
-            torch.cuda.Stream(device.index).cuda_stream
-        )  # from a pool that torch never frees
+        stream: int = torch._C._cuda_getCurrentRawStream(int(device[5:]))
+        return stream
 
     def using(self, device: Device, stream: int) -> AbstractContextManager[object]:
         if torch.cuda.current_device() == device.index and self.current_stream(device) == stream:
-            return nullcontext()
-        return _switched(device, stream)
-
-    def record(self, device: Device) -> CudaEvent:
-        return CudaEvent(device)
+            return self._relaxed()
+        return _switched(device, stream, self._relaxed())
 
     def copy(self, dst: Buffer, src: Buffer) -> None:
         if src.nbytes:

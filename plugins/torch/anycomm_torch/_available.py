@@ -27,25 +27,11 @@ def nccl_unavailable() -> str | None:
         return reason
     if not (folder / "lib" / "libtorch_cuda.so").exists():
         return "this PyTorch is not a CUDA build; install one from https://pytorch.org/get-started"
-    return _gpu_missing()
+    from anycomm_nccl.probe import probe_driver
+
+    return probe_driver()[1]
 
 
 def _folder() -> Path | None:
     spec = util.find_spec("torch")
     return Path(spec.origin).parent if spec and spec.origin else None
-
-
-def _gpu_missing() -> str | None:
-    import ctypes
-
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return "no NVIDIA driver (libcuda.so.1); install one, or give the container --gpus all"
-    count = ctypes.c_int()
-    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    if status not in (0, 100):  # 100 is CUDA_ERROR_NO_DEVICE
-        return f"the NVIDIA driver failed to start, with CUDA error {status}; check nvidia-smi"
-    if not count.value:
-        return "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
-    return None

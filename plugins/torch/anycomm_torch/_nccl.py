@@ -1,21 +1,18 @@
-"""The `torch-nccl` backend."""
+"""The `torch-nccl` backend, and the ProcessGroupNCCL that benchmarks compare it with."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import ErrorType
 
-from anycomm.plugin import Bootstrap, Buffer, Handle
-from anycomm_torch._arrays import CudaEvent, TorchArrays, tensor_of
-from anycomm_torch._group import NO_TIMEOUT, GroupBackend, Parts, copied, reduction_dtype
-from anycomm_torch._options import options
+from anycomm.plugin import Bootstrap, Buffer, Device
+from anycomm_nccl.backend import NcclBackend
+from anycomm_torch._baseline import array_call, as_process_group, object_call
+from anycomm_torch._group import NO_TIMEOUT
 from anycomm_torch._store import BootstrapStore
-
-_ARRAYS = TorchArrays()
 
 # A group reads these as it is built, so the program's own groups keep the program's values.
 _VARIABLES = {
@@ -47,92 +44,37 @@ def _our_variables() -> Iterator[None]:
         os.environ.update(before)
 
 
-class _Enqueued:
-    __slots__ = ("_backend", "_event")
+class Nccl(NcclBackend):
+    arrays = "torch"
 
-    def __init__(self, backend: "Nccl") -> None:
-        self._backend = backend
-        self._event = CudaEvent(backend.device)
-
-    def done(self) -> bool:
-        done = self._event.done()
-        self._backend.raise_if_failed()  # afterwards: a kernel also ends when it gives up
-        return done
+    def _new_baseline(self, bootstrap: Bootstrap) -> "TorchBaseline":
+        return TorchBaseline(self.rank, self.size, self.device, bootstrap)
 
 
-class Nccl(GroupBackend):
-    stream_ordered = True
-    _kind = "NCCL"
-    _supported_ops = GroupBackend._supported_ops | {"reduce", "reduce_scatter"}
-
-    def _connect(self, store: BootstrapStore, bootstrap: Bootstrap) -> Any:
-        device = torch.device(str(self.device))
+class TorchBaseline:
+    def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         settings = dist.ProcessGroupNCCL.Options()
         settings._timeout = NO_TIMEOUT
-        settings.config.blocking = 1  # non-blocking mode has a timeout of its own
+        self._store = BootstrapStore(bootstrap)
         with torch.cuda.device(device.index):
-            self._barrier_buffer = _ARRAYS.empty((1,), "uint8", self.device)
             with _our_variables():
-                group = dist.ProcessGroupNCCL(store, self.rank, self.size, settings)
-            group.bound_device_id = device
-            # A lazy group would connect inside some later call, when the bootstrap is gone.
-            group.eager_connect_single_device(device)
-        return group
+                self._library = dist.ProcessGroupNCCL(self._store, rank, size, settings)
+            self._library.bound_device_id = torch.device(str(device))
+            # A lazy group would connect inside some later call, outside the bootstrap's deadline.
+            self._library.eager_connect_single_device(self._library.bound_device_id)
+        self._store.connected()
+        self._group = as_process_group(self._library, "NCCL", device)
 
-    def _run(self, stream: int, start: Callable[..., Sequence[Any]], *args: Any) -> Handle:
-        with _ARRAYS.using(self.device, stream):
-            for work in start(*args):
-                if work is not None:  # None is work that went on the current stream
-                    work.wait()  # only makes the current stream wait for the group's own
-            return _Enqueued(self)
-
-    def _transfer(self, sends: Parts, recvs: Parts, tag: int = 0) -> Sequence[Any]:
-        # NCCL has no tags, and outside one group a send waits for its receive.
-        self._group._start_coalescing()
-        try:
-            super()._transfer(sends, recvs, 0)
-        finally:
-            work = self._group._end_coalescing()
-        return [work]
-
-    def raise_if_failed(self) -> None:
-        if self._group is None:
-            raise RuntimeError("the NCCL communicator was aborted")
-        error = self._group.get_error()
-        if error != ErrorType.SUCCESS:
-            raise RuntimeError(f"NCCL failed with {error.name}; NCCL_DEBUG=WARN prints the cause")
-
-    def barrier(self, stream: int, block: bool) -> Handle | None:
-        # torch's own barrier blocks the host, with no deadline.
-        how = options("Allreduce", "max")
-        return self._run(stream, lambda: [self._group.allreduce([self._barrier_buffer], how)])
-
-    def all_gather(self, x: Buffer, out: Buffer, stream: int, block: bool) -> Handle | None:
-        arguments = tensor_of(out), tensor_of(x), options("Allgather")
-        return self._run(stream, lambda: [self._group._allgather_base(*arguments)])
-
-    def reduce_scatter(
-        self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool
-    ) -> Handle | None:
-        dtype = reduction_dtype(x.dtype)
-        arguments = tensor_of(out, dtype), tensor_of(x, dtype), options("ReduceScatter", reduction)
-        return self._run(stream, lambda: [self._group._reduce_scatter_base(*arguments)])
-
-    def reduce(
-        self, x: Buffer, out: Buffer | None, reduction: str, root: int, stream: int, block: bool
-    ) -> Handle | None:
-        # torch only reduces in place, and NCCL writes on the root alone.
-        how, place = options("Reduce", reduction, root), x if out is None else out
-        dtype = reduction_dtype(x.dtype)
-        return self._run(stream, lambda: [self._group.reduce([copied(place, x, dtype)], how)])
+    def call(
+        self, op: str, x: Any, out: Buffer | None, reduction: str, root: int
+    ) -> Callable[[], object] | None:
+        if op.endswith("_object"):
+            return object_call(self._group, op, x, root)
+        return array_call(self._group, op, x, out, reduction, root)
 
     def close(self) -> None:
-        group, self._group = self._group, None
-        if group is not None:
-            group.shutdown()
+        self._library.shutdown()
 
     def abort(self) -> None:
-        group, self._group = self._group, None
-        if group is not None:
-            with suppress(RuntimeError):
-                group.abort()
+        with suppress(RuntimeError):
+            self._library.abort()

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from anycomm._arrays.adapters import adapter_named
 from anycomm._core.buffer import Buffer
+from anycomm._core.streams import capture_error
 from anycomm._core.view import View, new_array, pack, unpack, view_of
 from anycomm._device import CPU, Device
 
@@ -21,7 +22,10 @@ def read_into(data: Buffer, view: View) -> None:
         pack(data, view)
     elif data.nbytes:
         adapter = view.kind.adapter
-        with adapter.using(view.device, adapter.current_stream(view.device)):
+        stream = adapter.current_stream(view.device)
+        if adapter.capturing(view.device, stream):
+            raise capture_error("a copy of a device's array to the host")
+        with adapter.using(view.device, stream):
             flat = view if view.contiguous else contiguous_like(view)
             if flat is not view:
                 adapter.assign(flat.array, view.array)

@@ -1,35 +1,28 @@
 """A device's memory, along with the stream that one call works on."""
 
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 from anycomm._core import buffer
-from anycomm._core.drivers import Driver, StreamDriver
 from anycomm._core.staging import Memory
 from anycomm._core.view import new_array
 from anycomm._device import Device
-from anycomm.plugin import ArrayAdapter, Buffer, Event, Handle
+from anycomm.plugin import ArrayAdapter, Buffer, Event
 from anycomm.plugin._backend import Stepping
 
-
-class AllOf:
-    """A handle on several."""
-
-    def __init__(self, handles: Iterable[Handle]) -> None:
-        self._handles = list(handles)
-
-    def done(self) -> bool:
-        self._handles = [handle for handle in self._handles if not handle.done()]
-        return not self._handles
+if TYPE_CHECKING:
+    from anycomm._core.streams import Marker
 
 
 class DeviceMemory(Memory):
-    """It takes the adapter's current stream. `driver` is the backend's that works in it, if any."""
+    """`marker` is that of a stream-ordered backend that works in it."""
 
-    def __init__(self, adapter: ArrayAdapter, device: Device, driver: Driver | None = None) -> None:
-        super().__init__(device, adapter.current_stream(device))
-        self.adapter, self._driver = adapter, driver
-        self._scratch: list[Buffer] = []  # kept until the device is done with the call
+    def __init__(
+        self, adapter: ArrayAdapter, device: Device, stream: int, marker: "Marker | None" = None
+    ) -> None:
+        super().__init__(device, stream)
+        self.adapter, self._marker = adapter, marker
+        self._scratch: list[Buffer] = []  # kept for as long as the call's arrays are
 
     def current(self) -> AbstractContextManager[object]:
         return self.adapter.using(self.device, self.stream)
@@ -61,13 +54,9 @@ class DeviceMemory(Memory):
         with self.current():
             return self.adapter.record(self.device)
 
-    def completion(self, event: Event) -> Handle:
-        """The library's own handles are polled too, since they carry its errors."""
-        enqueued = self._driver.take_enqueued() if isinstance(self._driver, StreamDriver) else []
-        return AllOf([*enqueued, event])
-
     def settle(self) -> Stepping[None]:
-        yield self.completion(self.mark())
+        # A backend's own mark also carries its errors.
+        yield self.mark() if self._marker is None else self._marker.mark(self.stream)
 
     def reduce(self, dst: Buffer, src: Buffer, reduction: str) -> bool:
         with self.current():

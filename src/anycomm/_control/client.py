@@ -25,9 +25,12 @@ class Client:
         # Keeps frames whole. It is reentrant since a signal handler may send inside a send.
         self._sending = threading.RLock()
         self._unsent = bytearray()  # under that lock; only the receiving thread takes from it
-        # These two belong to the receiving thread.
+        # These three belong to the receiving thread.
         self._decoder = protocol.Decoder(protocol.HANDSHAKE_LIMIT)
         self._poll = select.poll()
+        self._peeked = 0
+        self.leaves_unread = False
+        """Messages stay in the socket until the caller has come back for more, for an Alarm."""
         sock.setblocking(True)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _LONGEST_SEND)
         sockets.configure(sock, link_timeout)
@@ -58,6 +61,8 @@ class Client:
         """The next message, or None if none comes in that time. Raises OSError or WireError."""
         deadline, data = clock.now() + seconds, b""
         while (message := next(self._decoder.feed(data), None)) is None:
+            while self._peeked:
+                self._peeked -= len(self.sock.recv(self._peeked))
             left, data = min(max(deadline - clock.now(), 0), clock.LOOK_SECONDS), b""
             self._poll.register(self.sock, select.POLLIN | select.POLLOUT * bool(self._unsent))
             events = sum(event for _, event in self._poll.poll(math.ceil(left * 1000)))
@@ -65,8 +70,10 @@ class Client:
                 with self._sending:
                     del self._unsent[: self._write(self._unsent, socket.MSG_DONTWAIT)]
             if events & ~select.POLLOUT:
-                if not (data := self.sock.recv(1 << 16)):
+                peeks = self.leaves_unread
+                if not (data := self.sock.recv(1 << 16, socket.MSG_PEEK * peeks)):
                     raise ConnectionResetError("it was closed")
+                self._peeked = len(data) * peeks
             elif clock.now() >= deadline:
                 return None
         return message

@@ -24,6 +24,7 @@ cdef enum:
 
 cdef int[DTYPE_COUNT] ITEMSIZE
 cdef int[DTYPE_COUNT] DL_CODE
+cdef int CUDA_TYPE  # what DLPack calls the "cuda" devices here; frameworks for ROCm use that name
 
 
 @cython.final

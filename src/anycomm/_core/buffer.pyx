@@ -21,6 +21,7 @@ cdef object CPU = _CPU
 cdef tuple DTYPES = _DTYPES
 cdef dict CODES = {name: code for code, name in enumerate(DTYPES)}
 ITEMSIZE = [_ITEMSIZE[name] for name in DTYPES]
+CUDA_TYPE = DL_CUDA
 DL_CODE = [6, 0, 0, 0, 0, 1, 1, 1, 1, 2, 4, 2, 2, 5, 5]
 
 
@@ -83,7 +84,7 @@ cdef class Buffer:
     def __dlpack_device__(self):
         if self.device is CPU:
             return DL_CPU, 0
-        return (DL_CUDA if self.device.kind == "cuda" else DL_EXTENSION), self.device.index
+        return (CUDA_TYPE if self.device.kind == "cuda" else DL_EXTENSION), self.device.index
 
     def __dlpack__(self, **options):
         device_type, device_id = self.__dlpack_device__()

@@ -25,6 +25,7 @@ cdef class BackgroundChecker(Checker):
     cdef public bint holds_collectives, holds_messages
     cdef public bint backlogged    # the hub is far behind with its reading; set by `flush`
     cdef set connected
+    cdef bint holds_first_messages
     cdef Verdict when_held
 
     cdef int hold(self, Call call) except -1

@@ -13,4 +13,6 @@ class BackgroundChecker(Checker):
     holds_collectives: bool
     holds_messages: bool
     backlogged: bool
-    def __init__(self, holds: bool, connects_lazily: bool, blocking: bool) -> None: ...
+    def __init__(
+        self, holds: bool, connects_lazily: bool, supervised: bool, blocking: bool
+    ) -> None: ...

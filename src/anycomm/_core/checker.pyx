@@ -59,14 +59,16 @@ cdef class BackgroundChecker(Checker):
     all under the GIL.
     """
 
-    def __init__(self, bint holds, bint connects_lazily, bint blocking):
+    def __init__(self, bint holds, bint connects_lazily, bint supervised, bint blocking):
         self.unsent, self.verified, self.records = [], {}, True
         # Blocking on another host risks an uninterruptible wait, so only a library that must does.
         self.when_held = PEERS_READY if blocking else CLEARED
         self.holds_collectives = self.holds_messages = holds
         # NCCL connects at the first call of each kind, and blocks there, out of a deadline's reach.
-        # Such a call is held until its peers have come.
+        # Such a call is held until its peers have come. A supervised backend connects on a thread
+        # of its own, and only its collectives are held, so that they don't connect if they differ.
         self.connected = set() if connects_lazily else None
+        self.holds_first_messages = connects_lazily and not supervised
 
     cdef int record(self, Call call) except -1:
         self.unsent.append(call)
@@ -96,10 +98,10 @@ cdef class BackgroundChecker(Checker):
         return self.keep_pace()
 
     cdef int message(self, Call call, bint empty) except -1:
-        if self.holds_messages or (self.connected is not None and call.lane not in self.connected):
+        if self.holds_messages or (self.holds_first_messages and call.lane not in self.connected):
             if self.hold(call) == PENDING:
                 return PENDING
-            if self.connected is not None and not empty:
+            if self.holds_first_messages and not empty:
                 self.connected.add(call.lane)
             return self.when_held
         return self.keep_pace()

@@ -6,10 +6,12 @@ from wait cimport POLL_DONE, POLL_IDLE, POLL_MOVED
 from anycomm._core.arguments cimport (
     check_rows, rank_of, reduction_of, result_of, source_of, target_of,
 )
-from anycomm._core.buffer cimport UINT8, Buffer, span_of
+from anycomm._core.buffer cimport UINT8, Buffer, part, span_of
 from anycomm._core.call_log cimport REFUSED, bare_call, new_call
 from anycomm._core.checker cimport PEERS_READY, PENDING
-from anycomm._core.drivers cimport NATIVE, NOTHING, SUM_AND_DIVIDE, Arguments, Driver, takes
+from anycomm._core.drivers cimport (
+    GENERIC, NATIVE, NOTHING, SUM_AND_DIVIDE, Arguments, Driver, Route, takes,
+)
 from anycomm._core.health cimport OPEN
 from anycomm._core.operations cimport (
     IN_PLACE, NO_ARRAY, ONE_ROW, ROOT, SAME_ROWS, Operation, includes, largest_buffer,
@@ -17,9 +19,11 @@ from anycomm._core.operations cimport (
 from anycomm._core.request cimport (
     GENERIC_PATH, NATIVE_PATH, RUNNING, Executor, Request, reclaim, take_number,
 )
-from anycomm._core.staging cimport HOST_MEMORY, Staging
+from anycomm._core.staging cimport HOST_MEMORY, Staging, in_place_on
+from anycomm._core.streams cimport Streams
 from anycomm._core.view cimport Array, View, to_write, view_in
 
+from anycomm._dtypes import REDUCTIONS
 from anycomm._errors import CommError, traceback_of
 
 cdef Span NO_SPAN = Span(NULL, 0, NULL)
@@ -115,7 +119,7 @@ cdef Collective prepare(Executor executor, Operation op, x, out, reduction, root
         (reads and not takes(executor.collective_driver, &source))
         or (writes and not takes(executor.collective_driver, &target))
     ):
-        stage(request)
+        stage(request, not blocking)
     if writes:
         request.result = to_write(target_holder)
     elif op.overlap == IN_PLACE and not op.reducing:  # the root of a broadcast
@@ -123,21 +127,42 @@ cdef Collective prepare(Executor executor, Operation op, x, out, reduction, root
     return request
 
 
-cdef int stage(Collective request) except -1:
+cdef int stage(Collective request, bint aside) except -1:
     """Give the backend copies of the arrays that it can't use where they lie."""
     cdef bint in_place = request.x is request.out
     cdef View target = None if request.out is None else view_in(request.out)
     cdef View source = None if request.x is None or in_place else view_in(request.x)
-    cdef Staging staging = request.executor.staging_for(
-        request.executor.collective_driver,
-        [view for view in (source, target) if view is not None],
-        request.path == NATIVE_PATH,
-    )
+    cdef Driver driver = request.executor.collective_driver
+    cdef list views = [] if source is None else [source]
+    if target is not None:
+        views.append(target)
+    cdef Staging staging = None
+    blocker = None
+    if driver.streams is not None and request.arguments.route.way == NATIVE:
+        staging = in_place_on(driver.streams, views, aside, None)
+    elif driver.streams is not None and request.op.reducing:
+        blocker = reduction_on_host(request, views[0])
+    if staging is None:
+        native = request.path == NATIVE_PATH
+        staging = request.executor.staging_for(driver, views, native, aside, blocker)
     request.staging = staging
     out = None if target is None else staging.target(target, in_place)
     x = out if in_place else None if source is None else staging.source(source)
     request.use_buffers(x, out)
     return 0
+
+
+cdef object reduction_on_host(Collective request, View view):
+    """What to call a generic reduction that is being captured, if its framework has no kernel."""
+    cdef Route route = request.arguments.route
+    cdef Streams streams = request.executor.collective_driver.streams
+    adapter = view.kind.adapter
+    if route.way != GENERIC or view.device != streams.device:
+        return None
+    if streams.marker.capture_on(adapter.current_stream(view.device)):
+        nothing = part(view.as_buffer(UINT8), 0, 0, route.code)
+        if not adapter.reduce(nothing, nothing, REDUCTIONS[route.reduction]):
+            return f"the {REDUCTIONS[route.reduction]} of {view.dtype}"
 
 
 cdef Collective prepare_barrier(Executor executor, Operation op, bint blocking):
@@ -147,9 +172,14 @@ cdef Collective prepare_barrier(Executor executor, Operation op, bint blocking):
     if not executor.checker.is_barrier:
         driver.route(&request.arguments.route, op, UINT8, -1, 0)
     request.path = NATIVE_PATH if request.arguments.route.way == NATIVE else GENERIC_PATH
-    if not driver.addresses_host:
-        request.staging = executor.staging_for(driver, [], True)
-        request.staging.wait_on_host()
+    if driver.addresses_host:
+        return request
+    if driver.streams is not None and request.path == NATIVE_PATH:
+        request.staging = in_place_on(driver.streams, [], not blocking, "a barrier")
+    else:
+        request.staging = executor.staging_for(driver, [], True, not blocking, "a barrier")
+    if request.staging.use is not None:
+        request.staging.use.settles = True
     return request
 
 

@@ -12,6 +12,7 @@ from anycomm._core.operations cimport (
     SCATTER_OBJECT, SEND, SPLIT, Operation,
 )
 from anycomm._core.request cimport Executor, Request
+from anycomm._core.stream_work cimport start_aside
 
 import operator
 
@@ -31,6 +32,12 @@ cdef class Calls:
         self.executor, self.objects, self._lifecycle = executor, objects, lifecycle
 
     @cython.final
+    cdef inline object run(self, Request request, bint async_op):
+        if async_op and self.executor.collective_driver.stream_ordered:
+            return start_aside(request)
+        return self.executor.run(request, async_op)
+
+    @cython.final
     cdef object collective(self, Operation op, x, out, reduction, root, async_op, timeout):
         cdef Request request
         cdef bint asynchronous
@@ -43,7 +50,7 @@ cdef class Calls:
         except BaseException as error:
             refuse(self.executor, op, error)
             raise
-        return self.executor.run(request, asynchronous)
+        return self.run(request, asynchronous)
 
     @cython.final
     cdef object object_collective(self, Operation op, given, root, arrays, out, timeout):
@@ -66,7 +73,7 @@ cdef class Calls:
             request.set_timeout(timeout)
         except BaseException as error:
             raise refuse_message(self.executor, error)
-        return self.executor.run(request, async_op)
+        return self.run(request, async_op)
 
 
 class Communicator(Calls):
@@ -202,7 +209,7 @@ class Communicator(Calls):
             request.set_timeout(timeout)
         except BaseException as error:
             raise refuse_message(self.executor, error)
-        return self.executor.run(request, asynchronous)
+        return self.run(request, asynchronous)
 
     def send_object(Calls self, obj, dst, *, timeout=None):
         """Send any object that can be pickled."""
@@ -216,10 +223,14 @@ class Communicator(Calls):
 
     def split(Calls self, color, key=None, *, timeout=None):
         """A communicator of the ranks with this `color`, ordered by `key` and then by rank."""
+        return self._split(color, key, timeout, 2)
+
+    def _split(Calls self, color, key, timeout, channels):
         cdef Request request
         self.executor.check_open()
         try:
             check_turn(self.executor)
+            self.executor.prepare_to_block(self.executor.collective_driver, "split")
             color = None if color is None else integer(color, "color")
             key = self.executor.rank if key is None else integer(key, "key")
             request = meeting(self.executor, SPLIT)
@@ -229,7 +240,7 @@ class Communicator(Calls):
             raise
         self.executor.run(request, False)
         try:
-            return self._lifecycle.split(request.call, color, key, timeout)
+            return self._lifecycle.split(request.call, color, key, timeout, channels)
         except BaseException as error:
             raise self.executor.fail(error, request, False)
 

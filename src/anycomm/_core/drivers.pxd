@@ -6,6 +6,7 @@ from anycomm._core.buffer cimport Buffer
 from anycomm._core.call_log cimport Call
 from anycomm._core.operations cimport NATIVE_COUNT, Operation
 from anycomm._core.staging cimport Memory
+from anycomm._core.streams cimport Streams
 from anycomm._core.view cimport Array
 
 cdef enum Way:
@@ -36,6 +37,7 @@ cdef struct KnownRoute:
 
 cdef class Driver:
     cdef readonly object backend
+    cdef readonly Streams streams  # if it is stream-ordered, and on a device
     cdef readonly int rank, size
     cdef readonly bint stream_ordered, abort_wakes_callers
     cdef readonly bint addresses_host, addresses_device

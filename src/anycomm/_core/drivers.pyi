@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from typing import final
 
 from anycomm._core.staging import Memory
+from anycomm._core.streams import Streams
 from anycomm.plugin import Backend, Buffer, Handle, Transfer
 from anycomm.plugin._backend import Stepping
 
@@ -9,6 +10,7 @@ PEERS_AT_ONCE: int
 
 class Driver:
     backend: Backend  # None once it has ended
+    streams: Streams | None
     stream_ordered: bool
     addresses_host: bool
     addresses_device: bool
@@ -21,7 +23,7 @@ class WorkerDriver(Driver):
     def __init__(self, backend: Backend, algorithms: object, workers: object) -> None: ...
 
 class StreamDriver(Driver):
-    def take_enqueued(self) -> list[Handle]: ...
+    def __init__(self, backend: Backend, algorithms: object, streams: Streams | None) -> None: ...
 
 @final
 class Context:

@@ -18,6 +18,7 @@ from anycomm._core.operations cimport (
 )
 from anycomm._core.staging cimport HOST_MEMORY, Memory
 from anycomm._core.steps cimport steps_of
+from anycomm._core.streams cimport Streams
 
 from anycomm._device import CPU
 from anycomm._dtypes import DTYPES as _DTYPES, REDUCTIONS as _REDUCTIONS
@@ -208,24 +209,18 @@ cdef class WorkerDriver(Driver):
 cdef class StreamDriver(Driver):
     """For a backend that only enqueues, such as NCCL.
 
-    Later work on the stream needn't wait on the host, so the backend's handles are set aside, to
-    be polled along with the call's last event.
+    Later work on the stream needn't wait on the host, so the marker takes the backend's handles.
     """
 
-    cdef list enqueued
-
-    def __init__(self, backend, algorithms):
+    def __init__(self, backend, algorithms, Streams streams):
         super().__init__(backend, algorithms)
-        self.stream_ordered, self.enqueued, self.backend_receive = True, [], None
-
-    def take_enqueued(self):
-        handles, self.enqueued = self.enqueued, []
-        return handles
+        self.stream_ordered, self.streams, self.backend_receive = True, streams, None
 
     cdef object call(self, object method, tuple arguments, bint block):
         handle = method(*arguments)
-        if handle is not None:
-            self.enqueued.append(handle)
+        if handle is None or self.streams is None:
+            return handle
+        return self.streams.marker.track(handle)
 
     cdef object post(self, object sends, object recvs, object stream, bint block):
         return self.call(self.backend_post, (sends, recvs, stream), block)

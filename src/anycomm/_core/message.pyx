@@ -261,6 +261,9 @@ cdef class MessageQueue(Queue):
             request.sends = request.recvs = None
         if sends or recvs:
             first.handle = driver.post(sends, recvs, memory_of(request).stream, False)
+            if request.staging is not None and request.staging.use is not None:
+                if request.staging.use.deferrable:  # so an early irecv needn't wait for its peer
+                    first.handle = None
         return 0
 
     cdef int match_own(self) except -1:

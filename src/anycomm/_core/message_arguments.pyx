@@ -3,10 +3,12 @@
 from anycomm._core.arguments cimport check_apart, item_name, rank_of, source_of, target_of
 from anycomm._core.buffer cimport Buffer, allocate, span_of
 from anycomm._core.call_log cimport new_call
-from anycomm._core.drivers cimport takes
+from anycomm._core.drivers cimport Driver, takes
 from anycomm._core.message cimport Messages, Transfer, new_messages, queue_of
 from anycomm._core.operations cimport RECV, SEND, Operation
 from anycomm._core.request cimport Executor
+from anycomm._core.staging cimport Staging, in_place_on
+from anycomm._core.stream_work cimport await_launch
 from anycomm._core.view cimport Array, to_write, view_in
 
 from collections.abc import Iterable
@@ -22,15 +24,24 @@ cdef inline int add_array(Messages request, Operation op, Array *array, holder, 
     return request.last.queue.check_unreserved()
 
 
-cdef int stage(Messages request) except -1:
+cdef int stage(Messages request, bint aside) except -1:
     """Give the backend copies of the arrays that it can't use where they lie."""
+    cdef Driver driver = request.executor.message_driver
+    cdef Staging staging = None
     cdef list views = []
     cdef Buffer data
     cdef Transfer transfer = request.first
     while transfer is not None:
         views.append(view_in(transfer.holder))
         transfer = transfer.sibling
-    staging = request.executor.staging_for(request.executor.message_driver, views, True)
+    if driver.streams is not None and request.unposted == request.unfinished:  # none to itself
+        staging = in_place_on(driver.streams, views, aside, None)
+    if staging is not None:
+        staging.use.deferrable = staging.use.aside and not staging.use.capture
+    else:
+        if driver.streams is not None:  # copies would overtake the messages that are connecting
+            await_launch(request.executor, request.call, 0, driver.streams.marker.launching())
+        staging = request.executor.staging_for(driver, views, True, aside, None)
     request.staging = staging
     transfer = request.first
     for view in views:
@@ -52,7 +63,7 @@ cdef Messages prepare_message(Executor executor, Operation op, array, peer, bint
     cdef Messages request = new_messages(executor, blocking)
     add_array(request, op, &found, holder, other)
     if not takes(executor.message_driver, &found):
-        stage(request)
+        stage(request, not blocking)
     if not op.sending:
         request.result = to_write(holder)
     return request
@@ -104,7 +115,7 @@ cdef Messages prepare_exchange(Executor executor, sends, recvs, bint blocking):
     check_apart(arrays, count, len(outward))
     for index in range(count):
         if not takes(executor.message_driver, &arrays[index]):
-            stage(request)
+            stage(request, not blocking)
             break
     return request
 

@@ -7,6 +7,7 @@ from anycomm._core.drivers cimport Driver
 from anycomm._core.health cimport Health, leave, this_thread
 from anycomm._core.progress cimport Advanceable
 from anycomm._core.staging cimport Staging
+from anycomm._core.streams cimport StreamUse
 
 cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(void *)
@@ -40,6 +41,7 @@ cdef class Request:
     # Written by the holder of the communicator's lock.
     cdef Phase phase
     cdef Staging staging
+    cdef StreamUse use             # while it is enqueued
     cdef object handle
     cdef RequestQueue queue
     # Written by any thread, under the GIL.
@@ -55,6 +57,7 @@ cdef class Request:
     cdef bint is_queued(self) noexcept
     cdef int advance(self) except -1
     cdef int step(self) except -1
+    cdef int leave_to_stream(self) except -1
     cdef int announce(self) except -1
     cdef int run(self) except -1
     cdef void drop_buffers(self) noexcept
@@ -103,7 +106,8 @@ cdef class Executor(Advanceable):
     cdef double contended_until    # until then no thread sleeps with the lock
 
     cdef int check_open(self) except -1
-    cdef Staging staging_for(self, Driver driver, list views, bint native)
+    cdef Staging staging_for(self, Driver driver, list views, bint native, bint aside, blocker)
+    cpdef int prepare_to_block(self, Driver driver, blocker) except -1
     cdef int activate(self, Queue queue) except -1
     cdef object run(self, Request request, bint async_op)
     cdef int submit(self, Request request) except -1

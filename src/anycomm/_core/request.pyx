@@ -23,6 +23,7 @@ from anycomm._core.staging cimport Staging
 from anycomm._core.steps cimport (
     CANNOT_SLEEP, FINISHED, UNFINISHED, CompiledHandle, Steps, innermost, poll,
 )
+from anycomm._core.streams cimport StreamUse
 from anycomm._core.view cimport View
 
 from anycomm._core.work import Work
@@ -42,19 +43,13 @@ cdef class Request:
 
     @cython.binding(True)
     def wait(self, timeout=None):
-        """Give what the blocking call would. May be repeated.
-
-        On a stream-ordered backend it only orders the current stream after the work.
-        """
+        """Give what the blocking call would. May be repeated."""
         self.set_timeout(timeout)
         if self.phase == DONE:
             return self.result
         if self.executor.health.state != OPEN:
             self.executor.look(self, 0)
-        if self.phase == ENQUEUED:
-            self.staging.order()
-        else:
-            self.executor.wait(self, DONE)
+        self.executor.wait(self, DONE)
         return self.result
 
     @cython.binding(True)
@@ -72,6 +67,8 @@ cdef class Request:
         # may be posted long before it is needed.
         if timeout is not None:
             self.limit, self.since = seconds_of(timeout), running_time(clock_now())
+            if self.phase == ENQUEUED and self.handle is not None:
+                self.handle.set_deadline(self.limit)
         return 0
 
     cdef int step(self) except -1:
@@ -104,21 +101,35 @@ cdef class Request:
                     if self.staging is not None:
                         self.handle = self.staging.deliver()
             elif (
-                self.phase == DELIVERING and self.staging is not None
-                and (completion := self.staging.completion()) is not None
+                self.staging is not None and self.staging.use is not None and self.use is None
             ):
-                # The program may now wait on the device, where only this deadline can reach it.
-                self.phase, self.handle, self.owner = ENQUEUED, completion, NULL
-                self.since = self.since or running_time(clock_now())
-                break
+                self.leave_to_stream()
+                if self.phase == ENQUEUED:
+                    break
             else:
-                self.phase = DONE
+                self.phase, self.use = DONE, None
                 self.drop_buffers()
         if self.phase == DONE:
             self.executor.health.running = NULL  # since nothing may keep it alive now
         elif self.queue is None and self.phase >= DELIVERING:
             follow_stream(self)
         return moved
+
+    cdef int leave_to_stream(self) except -1:
+        cdef StreamUse use = self.staging.use
+        mark = use.finish(self.call)
+        if use.streams.supervised and not use.aside:
+            self.drop_buffers()  # an allocator reuses them only in the order of this stream
+        if use.capture:
+            self.phase = DONE
+            return 0
+        self.use, self.handle = use, mark
+        if use.aside or not use.settles:
+            # The program may now wait on the device, where only this deadline can reach it.
+            self.phase, self.owner = ENQUEUED, NULL
+            self.since = self.since or running_time(clock_now())
+            mark.set_deadline(self.limit or self.executor.health.timeout)
+        return 0
 
     # What each kind of request defines
 
@@ -172,6 +183,8 @@ cdef class Request:
         cdef double limit = self.limit or self.executor.health.timeout
         if self.phase == DONE:
             return 0
+        if self.phase == ENQUEUED and self.handle is not None and self.handle.expired:
+            return limit
         now = running_time(now)
         if self.waiters and not self.since:
             self.since = now
@@ -204,11 +217,11 @@ Work.register(Request)
 cdef int follow_stream(Request request) except -1:
     """Queue a request that has only its device left to wait for, behind others on its stream."""
     cdef Executor executor = request.executor
-    cdef RequestQueue queue = executor.stream_queues.get(request.staging.memory.stream)
+    stream = request.staging.memory.stream if request.use is None else request.use.stream
+    cdef RequestQueue queue = executor.stream_queues.get(stream)
     if queue is None:
         queue = RequestQueue.__new__(RequestQueue)
-        queue.stream = request.staging.memory.stream
-        executor.stream_queues[queue.stream] = queue
+        queue.stream, executor.stream_queues[stream] = stream, queue
     queue.push(request)
     return watch(executor)
 
@@ -298,7 +311,7 @@ cdef class Executor(Advanceable):
         self, Driver messages not None, Driver collectives not None, Checker checker not None,
         device, device_staging,
     ):
-        """`device_staging(driver, views, native)` gives the Staging of a call on a device."""
+        """`device_staging` takes what `staging_for` does, for a call that needs a device."""
         self.message_driver, self.collective_driver, self.checker = messages, collectives, checker
         self.device, self.device_staging = CPU if device == CPU else device, device_staging
 
@@ -311,26 +324,34 @@ cdef class Executor(Advanceable):
         self.health.raised |= self.health.state != OPEN
         raise self.health.error()
 
-    cdef Staging staging_for(self, Driver driver, list views, bint native):
-        """`native` is false if anycomm itself will compute on the buffers."""
+    cdef Staging staging_for(self, Driver driver, list views, bint native, bint aside, blocker):
+        """`native` is false if anycomm itself will compute on the buffers, and `aside` true for an
+        asynchronous call. `blocker` names a call that will wait for the device.
+        """
         cdef View view
         cdef bint on_host = driver.addresses_host
         for view in views:
             on_host &= view.device is CPU and not view.stands_in
-        return Staging.__new__(Staging) if on_host else self.device_staging(driver, views, native)
+        if on_host:
+            return Staging.__new__(Staging)
+        return self.device_staging(driver, views, native, aside, blocker)
+
+    cpdef int prepare_to_block(self, Driver driver, blocker) except -1:
+        """Before a call that waits for the device: refuse a capture, and follow earlier calls."""
+        if driver.streams is not None:
+            driver.streams.use(driver.streams.adapter, False, blocker)
+        return 0
 
     cdef object run(self, Request request, bint async_op):
         """Give the request's result or, with `async_op`, the request."""
         cdef bint staged = request.staging is not None and request.staging.crosses_devices
         self.path = STAGED_PATH if staged else request.path
-        # Work for a stream is enqueued by the calling thread, so that it lands in program order.
-        request.blocking = not async_op or self.collective_driver.stream_ordered
+        request.blocking = not async_op
         self.submit(request)
-        if request.blocking:
-            self.wait(request, ENQUEUED)
-            request.blocking = False
         if async_op:
             return request
+        self.wait(request, ENQUEUED)
+        request.blocking = False
         result, request.result = request.result, None
         return result
 
@@ -600,6 +621,7 @@ cdef class Executor(Advanceable):
 
 def wait_any(works):
     """Return once one of the works is complete; raise if one fails or its time runs out."""
+    works = [getattr(work, "request", work) for work in works]
     cdef Request request, first = works[0]
     cdef tuple others = tuple(works[1:])
     for request in works:

@@ -1,4 +1,5 @@
 from anycomm._core.buffer cimport Buffer
+from anycomm._core.streams cimport Streams, StreamUse
 from anycomm._core.view cimport View
 
 
@@ -12,6 +13,7 @@ cdef class Memory:
 
 cdef class Staging:
     cdef public Memory memory
+    cdef public StreamUse use  # if the call runs on a stream
     cdef public bint crosses_devices
     cdef list loads, stores
 
@@ -19,7 +21,7 @@ cdef class Staging:
     cpdef Buffer target(self, View view, bint keep)
     cpdef object load(self)
     cpdef object deliver(self)
-    cpdef object completion(self)
 
 
 cdef Memory HOST_MEMORY
+cdef Staging in_place_on(Streams streams, list views, bint aside, blocker)

@@ -1,9 +1,12 @@
 """Gives a backend contiguous buffers for host arrays. `_arrays` extends both classes to devices."""
 
 from anycomm._core.buffer cimport UINT8, Buffer, allocate, copy
+from anycomm._core.streams cimport Streams
 from anycomm._core.view cimport View, pack, unpack
 
-from anycomm._device import CPU
+from anycomm._device import CPU as _CPU
+
+cdef object CPU = _CPU
 
 
 cdef class Memory:
@@ -67,6 +70,8 @@ cdef class Staging:
 
     cpdef object load(self):
         """Fill the sources. Like `deliver`, it gives a handle if there is more to wait for."""
+        if self.use is not None:
+            self.use.start()
         while self.loads:
             view, data = self.loads.pop()
             pack(data, view)
@@ -77,6 +82,18 @@ cdef class Staging:
             view, data = self.stores.pop()
             unpack(view, data)
 
-    cpdef object completion(self):
-        """A handle that is done once the device has run the call, if it was only enqueued."""
-        return None
+
+cdef Staging in_place_on(Streams streams, list views, bint aside, blocker):
+    """The Staging of a call on a stream that needs no copies; None if it does."""
+    cdef View view
+    adapter = (<View>views[0]).kind.adapter if views else streams.adapter
+    for view in views:
+        if (
+            not view.contiguous or view.stands_in or view.kind.adapter is not adapter
+            or view.device is CPU or view.device != streams.device
+        ):
+            return None
+    cdef Staging staging = Staging.__new__(Staging)
+    staging.use, staging.memory = streams.use(adapter, aside, blocker), Memory.__new__(Memory)
+    staging.memory.device, staging.memory.stream = streams.device, staging.use.stream
+    return staging

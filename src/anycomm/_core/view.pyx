@@ -9,6 +9,7 @@ from libc.stdint cimport int64_t, uintptr_t
 from posix.mman cimport MADV_HUGEPAGE, madvise
 from span cimport Layout, Span, copy_whole
 
+from anycomm._core cimport buffer
 from anycomm._core.buffer cimport (
     BFLOAT16, DL_CODE, DTYPE_COUNT, ITEMSIZE, UINT8, Buffer, code_of, copy, host_buffer,
     unsupported,
@@ -31,6 +32,7 @@ cdef extern from "numpy/arrayobject.h":
 cdef enum:
     NUMPY_TYPES = 24  # built in; bfloat16 gets a later number
     HUGE_PAGE = 2 << 20
+    DL_ROCM = 10
 
 cdef object CPU = _CPU
 cdef tuple DTYPES = _DTYPES
@@ -208,7 +210,7 @@ cpdef View view_of(object array):
 
 cdef View stand_in(object array, ArrayKind kind):
     device_type, index = array.__dlpack_device__()
-    device = CPU if on_host(device_type) else device_of(kind, index, array)
+    device = CPU if on_host(device_type) else device_of(kind, device_type, index, array)
     dtype = str(array.dtype).rpartition(".")[2].lower()
     cdef View view = new_array(kind.adapter, tuple(array.shape), dtype, device)
     view.given, view.stands_in = array, True
@@ -234,12 +236,14 @@ cdef inline bint on_host(int device_type) noexcept:
     return device_type in (DL_CPU, 3, 11)  # 3 and 11 are pinned host memory
 
 
-cdef object device_of(ArrayKind kind, int index, object array):
+cdef object device_of(ArrayKind kind, int device_type, int index, object array):
     if kind.memory is None:
         raise TypeError(
             f"no plugin handles device arrays of type {type(array).__name__}; "
             "convert it with from_dlpack in torch, Paddle or CuPy"
         )
+    if device_type == DL_ROCM and kind.memory == "cuda":
+        buffer.CUDA_TYPE = DL_ROCM
     key = kind.memory, index
     if key not in devices:
         devices[key] = Device(f"{kind.memory}:{index}")
@@ -324,7 +328,7 @@ cdef int read_tensor(View view, DLTensor *tensor) except -1:
     if view.data == NULL and view.nbytes:
         raise TypeError(f"this {type(view.array).__name__} has no memory behind it")
     if not on_host(tensor.device_type):
-        view.device = device_of(view.kind, tensor.device_id, view.array)
+        view.device = device_of(view.kind, tensor.device_type, tensor.device_id, view.array)
     return 0
 
 

@@ -19,6 +19,8 @@ from anycomm._core.checker import CallsDiffer
 cdef enum:
     FIRST_SLOT_BYTES = 256
 
+BLOCKER = "an object or uneven call"
+
 
 @cython.final
 cdef class SlotSize:
@@ -75,7 +77,7 @@ cdef class Delivery:
             view.describe(&found)
             plain &= takes(self.driver, &found)
         if not plain and (self.staging is None or type(self.staging) is Staging):
-            self.staging = self.executor.staging_for(self.driver, views, False)
+            self.staging = self.executor.staging_for(self.driver, views, False, False, BLOCKER)
         return 0
 
     cdef Buffer slots_to_send(self):

@@ -26,6 +26,7 @@ from anycomm._objects.delivery cimport Delivery, SlotSize
 from anycomm._objects.serialize cimport Placement, pack_array, pack_object
 
 from anycomm._core.procedure import Procedure
+from anycomm._objects.delivery import BLOCKER
 
 cdef enum:
     MOST_SLOT_BYTES = 48 << 10
@@ -152,6 +153,8 @@ cdef class ObjectCalls:
 
     cdef Delivery delivery(self, Driver driver, key, Py_ssize_t most):
         """`key` tells its kind of call, whose slots may grow to `most` bytes."""
+        if driver.streams is not None:
+            self.executor.prepare_to_block(driver, BLOCKER)
         cdef Delivery delivery = Delivery.__new__(Delivery)
         delivery.slot_size = self.slot_sizes.get(key) or self.slot_sizes.setdefault(
             key, SlotSize(most)

@@ -7,8 +7,8 @@ from collections import deque
 from anycomm._core import call_log
 from anycomm._core.call_log import Call
 from anycomm._core.checker import BackgroundChecker
+from anycomm._core.drivers import Driver
 from anycomm._runtime.health import GroupHealth
-from anycomm.plugin import Backend
 
 MOST_CALLS = 1 << 16
 
@@ -16,8 +16,9 @@ MOST_CALLS = 1 << 16
 class HubChecker(BackgroundChecker):
     """With `holds`, every call waits until the hub has compared it."""
 
-    def __init__(self, group: GroupHealth, backend: Backend, holds: bool) -> None:
-        super().__init__(holds, backend.stream_ordered, backend.blocking)
+    def __init__(self, group: GroupHealth, driver: Driver, holds: bool) -> None:
+        supervised = driver.streams is not None and driver.streams.supervised
+        super().__init__(holds, driver.stream_ordered, supervised, driver.backend.blocking)
         self._group = group
         self._lock = threading.RLock()  # keeps the callers' and the monitor's flushes in order
         # Kept to describe a mismatch. Appended under the lock; only the monitor thread removes.

@@ -3,8 +3,11 @@
 import os
 import threading
 import time
+from typing import NoReturn
 
 from anycomm import _errors
+from anycomm._arrays.adapter_marker import AdapterMarker
+from anycomm._control.alarm import Alarm
 from anycomm._control.faults import HUB, Fault, name_ranks
 from anycomm._control.protocol import Message
 from anycomm._core import clock
@@ -18,6 +21,7 @@ from anycomm._runtime import descriptors, dump
 from anycomm._runtime.monitor import Job
 
 ECHO_SECONDS = 1.0
+STUCK_SECONDS = 5.0
 ABORTER = "anycomm-abort"  # the name of the threads that abort backends
 CLOSED = Fault("closed", [], "this communicator is closed")
 
@@ -40,6 +44,12 @@ _ERRORS: dict[str, type[CommError]] = {
 }
 
 
+def captured_call(driver: Driver) -> Call | None:
+    """One of a channel's calls that a live graph holds, if there is any."""
+    streams = driver.streams
+    return streams.captured if streams and getattr(streams.marker, "in_graphs", False) else None
+
+
 class GroupHealth(Health):
     """Turns what goes wrong into a fault that all ranks share, and a fault into an error.
 
@@ -53,6 +63,8 @@ class GroupHealth(Health):
         self.executor = Executor(self, CallLog(id, self.rank, self.size))
         self.name = ""
         self.drivers: list[Driver] = []
+        self.alarm: Alarm | None = None
+        """Has supervised backends abort themselves, whatever this process's threads are doing."""
         self.news = threading.Condition()
         """Notified when the monitor thread has brought a fault or a message."""
         # Written by the monitor thread only.
@@ -156,16 +168,22 @@ class GroupHealth(Health):
         elif not self._stuck_since:
             self._stuck_since = now
         # After other faults the peers are alive, and a long transfer may yet end by itself.
-        elif now - self._stuck_since > (1.0 if fault.kind in ("lost", "timeout") else 8.0):
-            error = self.error(calls[0])
-            dump.say(
-                f"anycomm.{type(error).__name__}: {error}\nanycomm: ending rank {self.job.rank}, "
-                f"because {self.name} can't be interrupted in {self.describe(calls[0])}"
-            )
-            dump.write(self.job, "before it was ended")
-            os._exit(1)
+        elif now - self._stuck_since > (
+            1.0 if fault.kind in ("lost", "timeout") and self.alarm is None else 8.0
+        ):
+            self._end_process(calls[0])
         elif any(driver.abort_wakes_callers for driver in self.drivers):
             self._abort_backends()
+
+    def _say_error(self, call: Call, consequence: str) -> None:
+        error = self.error(call)
+        dump.say(f"anycomm.{type(error).__name__}: {error}\nanycomm: {consequence}")
+
+    def _end_process(self, call: Call) -> NoReturn:
+        why = f"{self.name} can't be interrupted in {self.describe(call)}"
+        self._say_error(call, f"ending rank {self.job.rank}, because {why}")
+        dump.write(self.job, "before it was ended")
+        os._exit(1)
 
     # Failing
 
@@ -176,6 +194,8 @@ class GroupHealth(Health):
         with self.news:
             if not self.set_fault(fault):
                 return
+            if self.alarm is not None:
+                self.alarm.sound()
             self.news.notify_all()
         if "ANYCOMM_DUMP" in os.environ and fault.kind != "unavailable":
             dump.write(self.job, f"at this failure: {fault.text.splitlines()[0]}")
@@ -258,6 +278,11 @@ class GroupHealth(Health):
             self.dropped += [(call, request.blocking) for call in request.calls()]
             if request.exposed:
                 _never_freed.append(request)
+        for driver in self.drivers if self.state == State.BROKEN else ():
+            if call := captured_call(driver):
+                self.dropped.append((call, False))
+                if not self.raised:  # a program that only replays makes no call that could raise
+                    self._say_error(call, "the graphs that hold this call give garbage from now on")
         self.executor.checker.release()
         self._abort_backends()
         self._released = True
@@ -269,6 +294,7 @@ class GroupHealth(Health):
             for driver in drivers:
                 try:
                     driver.abandon() if self.abandons_work else driver.end(orderly=False)
+                    self._await_kernels(driver)
                 except Exception as error:
                     dump.say(f"anycomm: {self.name} failed to abort: {error!r}")
 
@@ -286,6 +312,17 @@ class GroupHealth(Health):
                 except RuntimeError:  # none is to be had, as at exit on an early Python 3.12
                     if not on_streams:  # the driver stops a process's kernels when it ends
                         thread.run()
+
+    def _await_kernels(self, driver: Driver) -> None:
+        """A backend's abort may stop no kernel, and leave the program waiting for the device."""
+        marker = driver.streams and driver.streams.marker
+        if not isinstance(marker, AdapterMarker) or not self.dropped or self.abandons_work:
+            return
+        deadline = clock.now() + STUCK_SECONDS
+        while not marker.is_idle():
+            if clock.now() > deadline:
+                self._end_process(self.dropped[0][0])
+            time.sleep(0.02)
 
     def await_release(self, seconds: float) -> None:
         """Give the other threads time to leave a broken communicator, and its backends to abort."""

@@ -2,6 +2,7 @@
 
 import threading
 
+from anycomm._arrays.adapter_marker import AdapterMarker
 from anycomm._control.faults import name_ranks
 from anycomm._core import clock
 from anycomm._core.call_log import Call, Lane
@@ -40,6 +41,8 @@ class Closing:
         """Work of this rank's was lost, or its results can't be trusted."""
         self._check_no_thread_is_calling()
         group.start_closing(exiting)
+        if group.alarm is not None:
+            group.alarm.disarm()
         self._abandoned = {each for each in group.executor.unfinished() if self._is_unneeded(each)}
         self._abandoned_calls = {call for request in self._abandoned for call in request.calls()}
         if group.state == State.OPEN and group.size > 1:
@@ -116,6 +119,8 @@ class Closing:
             self._settled = True
             for driver in group.drivers:
                 driver.end(orderly=True)
+                if driver.streams and isinstance(driver.streams.marker, AdapterMarker):
+                    driver.streams.marker.release()
 
     def _report_absent(self, absent: list[int]) -> None:
         """They may be healthy and busy, and this rank needs nothing more of them."""
@@ -170,6 +175,8 @@ def _with_doubt(error: CommError, group: Group, first: Call) -> CommError:
 
 def close(group: Group, timeout: float | None, drop_receives: bool = False) -> None:
     """`drop_receives` is for torch.distributed, which lets a group end with receives posted."""
+    if group.state == State.OPEN and group.drivers:
+        group.executor.prepare_to_block(group.drivers[-1], "close")
     if group.state != State.CLOSED:
         closing = Closing(group, timeout, drop_receives=drop_receives)
         closing.finish_work()

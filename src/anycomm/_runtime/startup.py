@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from anycomm._algorithms import routing
 from anycomm._arrays.device_staging import DeviceStaging
 from anycomm._control import network
 from anycomm._control.faults import Fault, name_ranks
@@ -18,7 +17,7 @@ from anycomm._core.call_log import Call
 from anycomm._core.checker import Checker
 from anycomm._core.communicator import Communicator
 from anycomm._core.compiled_driver import CompiledDriver, InBandChecker
-from anycomm._core.drivers import Driver, StreamDriver, WorkerDriver
+from anycomm._core.drivers import Driver
 from anycomm._core.shared_check import SharedChecker
 from anycomm._launch.detect import detect
 from anycomm._objects.transfer import ObjectCalls
@@ -33,9 +32,9 @@ from anycomm._runtime import (
 from anycomm._runtime.adoption import adoption_of
 from anycomm._runtime.background_check import HubChecker
 from anycomm._runtime.bootstrap import GroupBootstrap
+from anycomm._runtime.drivers import driver_for
 from anycomm._runtime.group import Group
 from anycomm._runtime.join import join
-from anycomm._runtime.workers import Workers
 from anycomm.plugin import Adoption, Backend, Launch
 
 
@@ -177,35 +176,32 @@ def _introduce(group: Group, settings: Settings, found: Launch) -> list[str]:
 
 
 def _connect(
-    group: Group, kind: type[Backend], make: Callable[[GroupBootstrap, int], Backend | None]
+    group: Group,
+    kind: type[Backend],
+    make: Callable[[GroupBootstrap, int], Backend | None],
+    channels: int = 2,
 ) -> None:
-    """Build the channels for messages and for collectives, and choose the drivers and checker."""
+    """Build the channels for messages and for collectives, and choose the drivers and checker.
+
+    A communicator with one channel is only for messages.
+    """
     bootstrap = GroupBootstrap(group)
-    for channel in range(2):
+    for channel in range(channels):
         # Gloo connects to every rank, and aborts the process if it runs out of descriptors there.
         if shortage := descriptors.shortage(descriptors.SPARE + group.size * kind.blocking):
             raise shortage
         with group.procedure.in_library():
             backend = make(bootstrap, channel)
         assert backend is not None, "split gave no backend for a color"
-        group.drivers.append(_driver(backend, group.check_setting))
-    messages, collectives = group.drivers
-    checker = _checker(group, messages.backend, bootstrap)
+        group.drivers.append(driver_for(group, backend))
+    messages, collectives = group.drivers[0], group.drivers[-1]
+    checker = _checker(group, messages, bootstrap)
     staging = partial(DeviceStaging, group.device, group.framework)
     group.executor.connect(messages, collectives, checker, group.device, staging)
 
 
-def _driver(backend: Backend, check: bool | None) -> Driver:
-    if CompiledDriver.can_drive(backend):
-        return CompiledDriver(backend, checks=check is not False)
-    if backend.stream_ordered:
-        return StreamDriver(backend, routing)
-    return (
-        WorkerDriver(backend, routing, Workers()) if backend.blocking else Driver(backend, routing)
-    )
-
-
-def _checker(group: Group, backend: Backend, bootstrap: GroupBootstrap) -> Checker:
+def _checker(group: Group, driver: Driver, bootstrap: GroupBootstrap) -> Checker:
+    backend = driver.backend
     if group.size == 1:
         return Checker()
     # A library that gives up on a late peer must not be called until the peers are there.
@@ -215,11 +211,11 @@ def _checker(group: Group, backend: Backend, bootstrap: GroupBootstrap) -> Check
     if bootstrap.one_host and not backend.stream_ordered and (check is not False or gives_up):
         memory = bootstrap.shared_memory(SharedChecker.nbytes(group.size))
         return SharedChecker(memory, group.rank, group.size, backend.blocking or gives_up)
-    return HubChecker(group, backend, bool(check) or gives_up)
+    return HubChecker(group, driver, bool(check) or gives_up)
 
 
 def _split(
-    parent: Group, call: Call, color: int | None, key: int, timeout: float | None
+    parent: Group, call: Call, color: int | None, key: int, timeout: float | None, channels: int
 ) -> Communicator | None:
     """The ranks have met, and agree that they are splitting."""
     with parent.begin(call, timeout) as procedure:
@@ -228,14 +224,14 @@ def _split(
         with procedure.exclusive():
             if color is None:
                 with procedure.in_library():
-                    for driver in parent.drivers:
+                    for driver in parent.drivers[:channels]:
                         driver.backend.split(None, 0, 0, GroupBootstrap(parent))
                 return None
             order = sorted((r[1], rank) for rank, r in enumerate(records) if r[0] == color)
-            return _child(parent, [rank for _, rank in order], int(records[0][2], 16))
+            return _child(parent, [rank for _, rank in order], int(records[0][2], 16), channels)
 
 
-def _child(parent: Group, ranks: list[int], first_key: int) -> Communicator:
+def _child(parent: Group, ranks: list[int], first_key: int, channels: int) -> Communicator:
     job, color = parent.job, min(ranks)
     members = [parent.members[rank] for rank in ranks]
     child = Group(job, first_key + 1 + color, members, parent.timeout)
@@ -248,5 +244,5 @@ def _child(parent: Group, ranks: list[int], first_key: int) -> Communicator:
         return parent.drivers[channel].backend.split(color, child.rank, child.size, bootstrap)
 
     with _starting(child):
-        _connect(child, type(parent.drivers[0].backend), make)
+        _connect(child, type(parent.drivers[0].backend), make, channels)
     return _communicator(child)

@@ -71,12 +71,23 @@ class ArrayAdapter(ABC):
         """The number of devices of this kind that the process sees. Creates no context."""
         return 0
 
+    def device_uuid(self, device: Device) -> str | None:
+        """What tells it from its host's other devices, in every process. Creates no context.
+
+        Without it, devices are told apart by their numbers and CUDA_VISIBLE_DEVICES.
+        """
+        return None
+
     def bind(self, device: Device) -> None:
         """Make `device` the framework's current one."""
         raise NotImplementedError
 
     def current_stream(self, device: Device) -> int:
         raise NotImplementedError
+
+    def capturing(self, device: Device, stream: int) -> bool:
+        """Whether the stream's work is going into a graph. Calls that would block then refuse."""
+        return False
 
     def new_stream(self, device: Device) -> int:
         """A stream that doesn't synchronise with the default one, valid until the process ends."""
