@@ -57,12 +57,12 @@ def save(path: Path, document: dict[str, Any]) -> None:
 
 def be_a_rank(options: argparse.Namespace) -> None:
     document = json.loads(options.json.read_text())
-    effort = Effort(options.seconds, options.rounds)
+    effort = Effort(options.seconds, document["rounds"])
     with (
         anycomm.init("shm", device="cpu", timeout=120) as control,
         anycomm.init(options.rank_of, device="cuda", timeout=60) as comm,
     ):
-        bench = measure.Bench(comm, control, effort, options.largest)
+        bench = measure.Bench(comm, control, effort, options.largest, document["shared"])
         for section in options.only:
             if comm.rank == 0:
                 print(f"{comm.backend}: {table.heading(section)}", flush=True)
@@ -90,10 +90,12 @@ def lead(options: argparse.Namespace, file: Path) -> int:
         return 2
     only = options.only or (HOST_ONLY if simulated else list(measure.SECTIONS))
     notes = [SIMULATED] * simulated + [SHARED] * shared
-    about = {"ranks": ranks, "gpus": gpus, "simulated": simulated, "notes": notes}
+    rounds = options.rounds or (11 if shared else 21)
+    about = {"ranks": ranks, "gpus": gpus, "rounds": rounds, "shared": shared}
+    about |= {"simulated": simulated, "notes": notes}
     head = {"format": "anycomm-gpu-benchmark", "version": 1, "complete": False}
     save(file, {**head, **about, "rows": []})
-    print(f"{ranks} ranks, {options.rounds} rounds", *notes, sep="\n", flush=True)
+    print(f"{ranks} ranks, {rounds} rounds", *notes, sep="\n", flush=True)
     failed = []
     for backend in backends:
         words = ["--only", ",".join(only), "--json", str(file), "--rank-of", backend]
@@ -113,7 +115,7 @@ def main() -> int:
     parser.add_argument("--backend", type=names, metavar="A,B", help="by default, all available")
     parser.add_argument("--only", type=names, metavar="A,B", help=", ".join(measure.SECTIONS))
     parser.add_argument("-n", type=int, help="ranks; by default one for each GPU, and at least 2")
-    parser.add_argument("--rounds", type=int, default=15, help="turns of each side of a row")
+    parser.add_argument("--rounds", type=int, help="turns of each side; 21, or 11 on a shared GPU")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each side, if that will do")
     parser.add_argument("--largest", type=int, default=64, metavar="MIB", help="of whole times")
     parser.add_argument("--json", type=Path, metavar="FILE", help="saved after every row")
@@ -121,8 +123,10 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.only or ()) - set(measure.SECTIONS):
         parser.error(f"--only takes {', '.join(measure.SECTIONS)}, not {min(unknown)!r}")
-    if min(options.rounds, options.largest) < 1 or not 0 < options.seconds < 3600:
-        parser.error("--rounds and --largest must be at least 1, and --seconds between 0 and 3600")
+    if options.largest < 1 or (options.rounds is not None and options.rounds < 1):
+        parser.error("--rounds and --largest must be at least 1")
+    if not 0 < options.seconds < 3600:
+        parser.error("--seconds must be between 0 and 3600")
     if options.n is not None and options.n < 2:
         parser.error("-n must be at least 2")
     if options.json and (options.json.is_dir() or not os.access(options.json.parent, os.W_OK)):

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,14 @@ Row = dict[str, Any]
 
 MIB = 1 << 20
 SMALL = 1024  # bytes
-BURST = 16
-"""Calls in a row: enough to hide the first one's cold caches, and too few to fill a queue."""
 
 
 class Bench:
-    def __init__(self, comm: Any, control: Any, effort: Effort, largest: int) -> None:
+    """On a `shared` GPU the smallest call takes tens of milliseconds, so fewer are made."""
+
+    def __init__(self, comm: Any, control: Any, effort: Effort, largest: int, shared: bool) -> None:
         self.comm, self.control, self.effort, self.largest = comm, control, effort, largest
+        self.shared, self.burst = shared, 4 if shared else 16
         self.framework = _introspect.device_arrays(comm)
         self.adapter = _arrays.adapter_named(self.framework)
 
@@ -42,8 +44,12 @@ class Bench:
         self.drain()
         self.control.barrier()
 
-    def enqueue_only(self, action: Action, units: int = 1) -> Probe:
+    def enqueue_only(self, action: Action, units: int) -> Probe:
         return Probe(action, self._level, units)
+
+    def in_a_burst(self, call: Call) -> Probe:
+        """Too few calls to fill a queue, after one outside the clock that warms the caches."""
+        return Probe(fused(*[call] * self.burst), fused(Call(self._level), call), self.burst)
 
     def to_the_end(self, action: Action, units: int = 1) -> Probe:
         return Probe(fused(Call(action), Call(self.drain)), self._level, units)
@@ -56,50 +62,36 @@ class Bench:
         self._level()
         return {name: timing.rounds_us for name, timing in zip(probes, timings, strict=True)}
 
-    def library(self, op: str, x: Any, out: Any, root: int = 0) -> Action:
+    def library(self, op: str, x: Any, out: Any, root: int = 0) -> Call:
         self._level()
         if (action := _introspect.baseline(self.comm, op, x, out, root=root)) is None:
             raise RuntimeError(f"{self.comm.backend} has no baseline for {op}")
-        return action
+        return Call(action)
 
 
-def _small_forms(bench: Bench) -> Iterator[tuple[str, Action, Callable[[], Action]]]:
-    """Each form's name, a burst of it, and what makes a burst of the library's own call."""
-    comm, library = bench.comm, bench.library
+def _small_forms(bench: Bench) -> Iterator[tuple[str, Call, Callable[[], Call]]]:
+    """Each form's name, its call, and what makes the library's own."""
+    comm = bench.comm
     x, out, rows = bench.zeros(SMALL), bench.zeros(SMALL), bench.zeros(SMALL, comm.size)
-
-    def burst(*call: Any) -> Action:
-        return fused(*[Call(*call)] * BURST)
 
     def start_and_wait() -> None:
         comm.all_reduce(x, async_op=True).wait()
 
     # Rank 0 sends to rank 1, but every rank must ask for both baselines.
-    def by_role(send: Action, recv: Action) -> Action:
-        return [send, recv, fused()][min(comm.rank, 2)]
+    def by_role(send: Call, recv: Call) -> Call:
+        return [send, recv, Call(fused())][min(comm.rank, 2)]
 
-    def messages() -> Action:
+    def message() -> Call:
         peer = int(comm.rank == 0)
-        return by_role(
-            burst(library("send", x, None, peer)), burst(library("recv", out, out, peer))
-        )
+        return by_role(bench.library("send", x, None, peer), bench.library("recv", out, out, peer))
 
-    def in_place() -> Action:
-        return burst(library("all_reduce", x, x))
-
-    yield "all_reduce", burst(comm.all_reduce, (x,)), in_place
-    yield (
-        "all_reduce, out=",
-        burst(comm.all_reduce, (x,), {"out": out}),
-        lambda: burst(library("all_reduce", x, out)),
-    )
-    yield "all_reduce, async + wait", burst(start_and_wait), in_place
-    yield (
-        "all_gather, out=",
-        burst(comm.all_gather, (x,), {"out": rows}),
-        lambda: burst(library("all_gather", x, rows)),
-    )
-    yield "send or recv", by_role(burst(comm.send, (x, 1)), burst(comm.recv, (out, 0))), messages
+    reduce_into = partial(partial, bench.library, "all_reduce", x)
+    gather = partial(bench.library, "all_gather", x, rows)
+    yield "all_reduce", Call(comm.all_reduce, (x,)), reduce_into(x)
+    yield "all_reduce, out=", Call(comm.all_reduce, (x,), {"out": out}), reduce_into(out)
+    yield "all_reduce, async + wait", Call(start_and_wait), reduce_into(x)
+    yield "all_gather, out=", Call(comm.all_gather, (x,), {"out": rows}), gather
+    yield "send or recv", by_role(Call(comm.send, (x, 1)), Call(comm.recv, (out, 0))), message
 
 
 def _frames_in(action: Action) -> int:
@@ -119,22 +111,22 @@ def _frames_in(action: Action) -> int:
 
 def frames(bench: Bench) -> Iterator[Row]:
     for name, ours, _ in _small_forms(bench):
-        ours()
+        fused(ours, ours)()
         bench.drain()
-        count = _frames_in(ours) / BURST
+        count = _frames_in(fused(*[ours] * bench.burst)) / bench.burst
         bench.drain()
         yield {"name": name, "frames": float(bench.control.all_reduce(np.array(count), "max"))}
 
 
 def host(bench: Bench) -> Iterator[Row]:
     for name, ours, library in _small_forms(bench):
-        probes = (bench.enqueue_only(action, BURST) for action in (ours, library()))
+        probes = map(bench.in_a_burst, (ours, library()))
         yield {"name": name, "us": bench.rounds(anycomm=next(probes), library=next(probes))}
 
 
 def whole(bench: Bench) -> Iterator[Row]:
     comm = bench.comm
-    for op in ("all_reduce", "all_gather"):
+    for op in ("all_reduce",) if bench.shared else ("all_reduce", "all_gather"):
         for mib in (mib for mib in (1, 4, 16, 64, 256, 1024) if mib <= bench.largest):
             if op == "all_reduce":
                 x = out = bench.zeros(mib * MIB)
@@ -143,18 +135,21 @@ def whole(bench: Bench) -> Iterator[Row]:
                 x = bench.zeros(mib * MIB // comm.size)
                 out = bench.zeros(mib * MIB // comm.size, comm.size)
                 call = Call(comm.all_gather, (x,), {"out": out})
-            batch = max(1, 8 // mib)
+            batch = 1 if bench.shared else max(1, 8 // mib)
             ours, theirs = (
                 bench.to_the_end(fused(*[each] * batch), batch)
-                for each in (call, Call(bench.library(op, x, out)))
+                for each in (call, bench.library(op, x, out))
             )
             yield {"name": f"{op}, {mib} MiB", "us": bench.rounds(anycomm=ours, library=theirs)}
 
 
 def overlap(bench: Bench) -> Iterator[Row]:
-    comm, adapter, mib = bench.comm, bench.adapter, min(16, bench.largest)
+    comm, adapter, mib = bench.comm, bench.adapter, min(4 if bench.shared else 16, bench.largest)
     x = bench.zeros(mib * MIB)
-    a, b = (view_of(bench.zeros(16 * mib * MIB)).buffer.view("float32") for _ in range(2))
+    a, b = (
+        view_of(bench.zeros(4 * min(64, bench.largest) * MIB)).buffer.view("float32")
+        for _ in range(2)
+    )
     has_kernel = adapter.reduce(a, b, "sum")
     step = Call(adapter.reduce, (a, b, "sum")) if has_kernel else Call(adapter.copy, (a, b))
     call = fused(Call(comm.all_reduce, (x,)))
@@ -183,16 +178,16 @@ def overlap(bench: Bench) -> Iterator[Row]:
 
 
 def graph(bench: Bench) -> Iterator[Row]:
-    adapter, device = bench.adapter, bench.comm.device
+    adapter, device, burst = bench.adapter, bench.comm.device, bench.burst
     stream = adapter.new_stream(device)
     with adapter.using(device, stream), Graph(stream) as captured:
-        eager = fused(*[Call(bench.comm.all_reduce, (bench.zeros(SMALL),))] * BURST)
+        eager = fused(*[Call(bench.comm.all_reduce, (bench.zeros(SMALL),))] * burst)
         eager()
         bench.drain()
         with captured.capture():
             eager()
         for name, probe in (("host", bench.enqueue_only), ("whole", bench.to_the_end)):
-            times = bench.rounds(replay=probe(captured.replay, BURST), eager=probe(eager, BURST))
+            times = bench.rounds(replay=probe(captured.replay, burst), eager=probe(eager, burst))
             yield {"name": f"all_reduce, {name} time", "us": times}
 
 

@@ -32,7 +32,8 @@ def test_it_conforms(env, tmp_path, launcher, n):
     results = json.loads((tmp_path / "out").read_text())["results"]
     assert sum(result["status"] == "passed" for result in results) > 150
     skips = {result["message"] for result in results if result["status"] == "skipped"}
-    assert skips <= {"needs 3 ranks", "needs two array frameworks"}
+    killed = {"a launcher ends the job when a rank is killed"} if launcher == "mpirun" else set()
+    assert skips <= {"needs 3 ranks", "needs two array frameworks", *killed}
 
 
 def test_it_is_listed_once_installed(env):

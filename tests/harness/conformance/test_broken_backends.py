@@ -76,7 +76,7 @@ def test_a_fault_at_odd_sizes_is_absent_at_even_ones(check):
 @pytest.mark.parametrize(
     ("backend", "timeout", "words"),
     [
-        ("hangs", 4, ["hung: ", "rank 1 in scatter(int32[2,1]"]),
+        ("hangs", 4, ["hung: ", "rank 1 in scatter(int32[2,1]", "in fail"]),
         ("never-finishes", 4, ["CommTimeoutError"]),
         ("segfaults", 60, ["crashed: rank 1 died in scatter(", "SIGSEGV", "broken_backends.py"]),
         ("exits", 60, ["crashed: rank 1 died in scatter(", "exit status 255"]),

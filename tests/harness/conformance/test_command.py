@@ -1,8 +1,16 @@
 """The options of `anycomm check`, and the files it writes."""
 
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+
+import ranks
 
 SHM = ("--backend", "shm", "--array", "numpy")
 
@@ -18,6 +26,44 @@ def test_an_exact_id_selects_one_case_and_a_text_selects_many(check):
     ]
     assert (run.document["format"], run.document["version"]) == ("anycomm-check", 1)
     assert run.document["settings"]["ranks"] == 2
+    assert run.document["complete"] is True
+
+
+def test_a_run_that_is_killed_leaves_its_results_and_no_pass(tmp_path):
+    file, junit = tmp_path / "results.json", tmp_path / "junit.xml"
+    argv = [sys.executable, "-m", "anycomm", "check", "--json", file, "--junit", junit]
+    argv += ["--plugin", "broken_backends", "--backend", "hangs,sound", "--array", "numpy"]
+    argv += ["-k", "move.values.gather", "-k", "move.values.scatter"]
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    with ranks.sandbox({"PYTHONPATH": path}) as env, subprocess.Popen(argv, env=env) as process:
+        try:
+            deadline = time.monotonic() + 100
+            while not file.exists() or json.loads(file.read_text())["results"][0]["rerun"]:
+                assert time.monotonic() < deadline and process.poll() is None
+                time.sleep(0.005)
+        finally:
+            process.kill()
+    document = json.loads(file.read_text())
+    assert document["complete"] is False
+    assert [(row["status"], row["message"]) for row in document["results"]] == [
+        ("passed", ""),
+        ("failed", "not finished: the run was cut short"),
+        *[("skipped", "not run: the run was cut short")] * 2,
+    ]
+    assert document["results"][1]["rerun"].endswith("-k move.values.scatter")
+    assert ElementTree.parse(junit).getroot().get("failures") == "1"
+
+
+def test_a_file_that_cannot_be_replaced_is_written_once(check):
+    run = check(*SHM, "-k", "basics.attributes", "--json", "/dev/stdout")
+    assert run.output.count('"format": "anycomm-check"') == 1
+    assert '"complete": true' in run.output
+
+
+def test_new_ranks_go_on_after_a_case_that_kills_one(check):
+    cases = ("-k", "basics.attributes", "-k", "failure.killed.same_size")
+    run = check("--backend", "shm,mpi", "--array", "numpy", *cases)
+    assert [row["status"] for row in run.results()] == [*["passed"] * 3, "skipped"], run.output
 
 
 def test_list_runs_nothing_and_leaves_the_huge_cases_out(check):
@@ -62,6 +108,7 @@ def test_the_seed_changes_the_data(check):
         (["--backend", "nope"], "no backend named 'nope'"),
         (["-k", "nope"], "matches no case"),
         (["-k", "huge.object"], "add --huge"),
+        ([*SHM, "-k", "capture"], "add --device"),
         (["--skip", "move"], "a skip needs a reason"),
         (["--skip", "nope=why"], "matches no case"),
         (["--array", "nope"], "--array takes numpy"),
