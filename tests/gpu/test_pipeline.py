@@ -15,7 +15,7 @@ import standin
 from anycomm import _arrays, _introspect
 from anycomm.pipeline import Stage, one_forward_one_backward
 from control.test_hosts import mpirun
-from gpu.cases import device, values
+from gpu.cases import device, new_stream, values
 from hosts import ADDRESSES, two_hosts
 from launched import attempt
 from pipeline.test_topologies import LATE_HEADER, OVERTAKING, follow, plan
@@ -86,6 +86,11 @@ def both_ways(comm):
         stage.queue_gradient(np.zeros((2, 0)), peer)
         stage.expect_activation(peer)
         stage.expect_gradient(peer)
+        with new_stream() as stream:  # a refused step loses nothing
+            stream.begin_capture()
+            with pytest.raises(RuntimeError, match="run_communication can't be captured"):
+                stage.run_communication()
+            stream.end_capture()
         stage.run_communication()
         stage.queue_gradient(device([7]), comm.rank)
         stage.expect_gradient(comm.rank)
@@ -153,7 +158,7 @@ def found():
 
 
 def test_a_stage_takes_one_communicator_and_no_stream(found):
-    assert [f["cost"] for f in found] == [(2, 0)] * len(found)  # a split makes two
+    assert [f["cost"] for f in found] == [(1, 0)] * len(found)
 
 
 def test_the_groups_that_run_together_match(found):

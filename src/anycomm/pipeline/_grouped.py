@@ -69,10 +69,8 @@ class GroupedSteps:
         self._flows = flows
         self._notices = Notices(_HEAD.size + blank_header().nbytes)
         closing.callback(self._notices.close)  # after the channel, so when every stage is done
-        channel = comm.split(0)
-        assert channel is not None
-        self._channel = closing.enter_context(channel)
-        self._group = _introspect._group(channel)
+        self._channel = closing.enter_context(_introspect.message_channel(comm))
+        self._group = _introspect._group(self._channel)
         if comm.size > 1:
             self._notices.connect(self._group, peers)
         self._number = 0
@@ -82,6 +80,10 @@ class GroupedSteps:
         # What the current step has yet to agree on.
         self._sends: dict[Link, tuple[Any, Spec]] = {}
         self._recvs: set[Link] = set()
+
+    def refuse_capture(self) -> None:
+        executor = self._group.executor
+        executor.prepare_to_block(executor.message_driver, "run_communication")
 
     def run(self, timeout: float | None) -> None:
         for index, flow in enumerate(self._flows):

@@ -7,6 +7,7 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from anycomm import _introspect
 from anycomm._core.request import wait_any
 from anycomm.pipeline._flow import Flow
 from anycomm.pipeline._spec import blank_header, decode, encode
@@ -22,11 +23,9 @@ class PostedSteps:
     """All ranks construct one together. `closing` gets what must be closed."""
 
     def __init__(self, comm: "Communicator", flows: Sequence[Flow], closing: ExitStack) -> None:
-        self._channels: dict[Flow, Communicator] = {}
-        for flow in flows:
-            channel = comm.split(0)
-            assert channel is not None
-            self._channels[flow] = closing.enter_context(channel)
+        self._channels = {
+            flow: closing.enter_context(_introspect.message_channel(comm)) for flow in flows
+        }
 
     def run(self, timeout: float | None) -> None:
         transfers = []

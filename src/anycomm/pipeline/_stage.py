@@ -112,6 +112,8 @@ class Stage:
             )
         for flow in self._flows:
             flow.check_next()
+        if isinstance(self._steps, GroupedSteps):
+            self._steps.refuse_capture()
         try:
             self._steps.run(timeout)
         except CommError as error:
