@@ -1,4 +1,4 @@
-"""Paddle's tensors, and its Gloo and NCCL process groups. Importing this imports no Paddle."""
+"""Paddle's tensors, its Gloo process groups, and NCCL. Importing this imports no Paddle."""
 
 import sys
 

@@ -3,7 +3,8 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from anycomm.plugin import ArrayAdapter, Buffer, Device, Event
+from anycomm.plugin import Buffer, Device
+from anycomm_nccl.arrays import CudaArrays
 from anycomm_paddle import _cuda
 from anycomm_paddle._library import core, paddle
 from anycomm_paddle._tensors import place_of, tensor_of
@@ -13,7 +14,7 @@ _KERNELS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"
 _STORAGE_ONLY = ("uint16", "uint32", "uint64")  # Paddle has these dtypes, and no kernel for them
 
 
-class PaddleArrays(ArrayAdapter):
+class PaddleArrays(CudaArrays):
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Any:
         # By the enum, since the name "uint16" means bfloat16 to Paddle.
         kind = core.DataType.__members__.get(dtype.upper())
@@ -21,8 +22,10 @@ class PaddleArrays(ArrayAdapter):
             raise TypeError(f"Paddle has no dtype {dtype}")
         if dtype in _STORAGE_ONLY:
             return core.eager.ops.view_dtype(self.empty(shape, dtype[1:], device), kind)
-        place = _HOST if device == "cpu" else place_of(device)
-        return core.eager.ops.empty(list(shape), kind, place)
+        if device == "cpu":
+            return core.eager.ops.empty(list(shape), kind, _HOST)
+        with _cuda.enqueuing(device):
+            return core.eager.ops.empty(list(shape), kind, place_of(device))
 
     def export(self, array: Any) -> Any:
         if array.is_dense() and array._is_dense_tensor_hold_allocation():
@@ -36,7 +39,10 @@ class PaddleArrays(ArrayAdapter):
         raise ValueError("this Paddle tensor has no memory: it was released, or never initialised")
 
     def assign(self, dst: Any, src: Any) -> None:
-        dst.detach().copy_(src.detach(), False)
+        device = f"cuda:{dst.place.gpu_device_id()}" if dst.place.is_gpu_place() else "cpu"
+        with _cuda.enqueuing(Device(device)):
+            # A blocking copy would run on the legacy stream, unordered with the current one.
+            dst.detach().copy_(src.detach(), False)
 
     def written(self, array: Any) -> None:
         array._bump_inplace_version()
@@ -61,14 +67,8 @@ class PaddleArrays(ArrayAdapter):
     def current_stream(self, device: Device) -> int:
         return _cuda.current_stream(device)
 
-    def new_stream(self, device: Device) -> int:
-        return _cuda.new_stream(device)
-
     def using(self, device: Device, stream: int) -> AbstractContextManager[object]:
         return _cuda.using(device, stream)
-
-    def record(self, device: Device) -> Event:
-        return _cuda.Event(device)
 
     def copy(self, dst: Buffer, src: Buffer) -> None:
         _cuda.copy(dst, src)
@@ -76,12 +76,16 @@ class PaddleArrays(ArrayAdapter):
     def reduce(self, dst: Buffer, src: Buffer, reduction: str) -> bool:
         if reduction not in _KERNELS or dst.dtype in _STORAGE_ONLY or not dst.nbytes:
             return False
-        target = tensor_of(dst)
-        try:
-            result = getattr(core.eager.ops, _KERNELS[reduction])(target, tensor_of(src))
-        except RuntimeError:  # which dtypes have a kernel varies with the build
-            return False
-        if result.dtype != target.dtype:  # narrowed by the caller's auto_cast
-            return False
-        target.copy_(result, False)
-        return True
+        with _cuda.enqueuing(dst.device):
+            return _reduce(tensor_of(dst), tensor_of(src), reduction)
+
+
+def _reduce(target: Any, x: Any, reduction: str) -> bool:
+    try:
+        result = getattr(core.eager.ops, _KERNELS[reduction])(target, x)
+    except RuntimeError:  # which dtypes have a kernel varies with the build
+        return False
+    if result.dtype != target.dtype:  # narrowed by the caller's auto_cast
+        return False
+    target.copy_(result, False)
+    return True

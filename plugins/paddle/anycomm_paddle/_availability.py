@@ -4,6 +4,8 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+from anycomm_nccl.probe import probe_driver
+
 _OLDEST = (3, 3)
 _GPU_BUILD = "install paddlepaddle-gpu for your CUDA version, as paddlepaddle.org.cn describes"
 
@@ -26,19 +28,6 @@ def _too_old(build: dict[str, str]) -> str | None:
     return None
 
 
-def _why_no_gpu() -> str | None:
-    import ctypes
-
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return "there is no NVIDIA driver (libcuda.so.1); install one on a machine with a GPU"
-    count = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
-        return "the NVIDIA driver finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
-    return None
-
-
 def why_no_gloo() -> str | None:
     build = _build()
     if build is None:
@@ -56,4 +45,4 @@ def why_no_nccl() -> str | None:
         problem = f"this Paddle was built without NCCL; in its place, {_GPU_BUILD}"
     else:
         problem = _too_old(build)
-    return "; also, ".join(filter(None, [problem, _why_no_gpu()])) or None
+    return "; also, ".join(filter(None, [problem, probe_driver()[1]])) or None

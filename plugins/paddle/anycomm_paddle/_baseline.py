@@ -28,7 +28,17 @@ class Calls:
 
         self._group = wrapped
 
-    def for_object(self, op: str, obj: Any, root: int) -> Call | None:
+    def call(self, op: str, x: Any, out: Buffer | None, reduction: str, root: int) -> Call | None:
+        """As `Backend.baseline`, for an operation and a reduction that the library has."""
+        if op.endswith("_object"):
+            return self._for_object(op, x, root)
+        if any(buffer is not None and not buffer.nbytes for buffer in (x, out)):
+            return None
+        if "reduce" not in op:  # Gloo ends the process on some dtypes
+            x, out = (None if buffer is None else buffer.view("uint8") for buffer in (x, out))
+        return self._for_arrays(op, x, out, reduction, root)
+
+    def _for_object(self, op: str, obj: Any, root: int) -> Call | None:
         # Paddle has no gather_object, and its scatter_object_list needs the default group.
         group, me, name = self._group, self._rank, self._names[root]
         calls: dict[str, Call] = {
@@ -40,7 +50,7 @@ class Calls:
             calls["recv_object"] = lambda: dist.recv_object_list([None], name, group((root, me)))
         return calls.get(op)
 
-    def for_arrays(
+    def _for_arrays(
         self, op: str, x: Buffer | None, out: Buffer | None, reduction: str, root: int
     ) -> Call:
         if op in ("send", "recv", "sendrecv"):

@@ -9,13 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from anycomm.plugin import Bootstrap, Buffer, Device, Handle, Transfer
-from anycomm_paddle import _sockets, _store
-from anycomm_paddle._backend import ProcessGroupBackend
+from anycomm.plugin import Backend, Bootstrap, Buffer, Device, Transfer
+from anycomm_paddle import _baseline, _exit, _pool, _sockets, _store
 from anycomm_paddle._library import core, environment
 from anycomm_paddle._pool import build_lock
 from anycomm_paddle._tensors import rows_of, tensor_of
 
+_COLLECTIVES = ("barrier", "all_gather", "broadcast", "all_reduce", "reduce", "gather", "scatter")
+_OPS = {
+    "sum": core.ReduceOp.SUM,
+    "prod": core.ReduceOp.PRODUCT,
+    "min": core.ReduceOp.MIN,
+    "max": core.ReduceOp.MAX,
+}
+# Paddle reduces float16 wrongly, and ends the process on int16.
+_DTYPES = ("int8", "uint8", "int32", "int64", "bfloat16", "float32", "float64")
+# It can't reduce these. Their sums and products wrap to the same bits as the signed ones'.
+_AS_SIGNED = {"uint32": "int32", "uint64": "int64"}
 _LARGEST_GATHER = 1 << 16  # Paddle's gather copies the whole result twice, on every rank
 _LONGEST_ABORT = 2.0  # seconds
 
@@ -23,6 +33,17 @@ _LONGEST_ABORT = 2.0  # seconds
 def _scratch(nbytes: int, dtype: str = "uint8") -> Buffer:
     memory = np.empty(nbytes, np.uint8)
     return Buffer(memory.ctypes.data, nbytes, owner=memory, dtype=dtype)
+
+
+def _copied(dst: Buffer, src: Buffer) -> Buffer:
+    if dst.address != src.address:
+        ctypes.memmove(dst.address, src.address, src.nbytes)
+    return dst
+
+
+def _operand(buffer: Buffer) -> Any:
+    signed = _AS_SIGNED.get(buffer.dtype)
+    return tensor_of(buffer.view(signed) if signed else buffer)
 
 
 @cache
@@ -45,19 +66,14 @@ def _writable(buffer: Buffer) -> bool:
     return True
 
 
-class Gloo(ProcessGroupBackend):
+class Gloo(Backend):
     blocking = True
     max_wait = 30.0  # Paddle ignores every timeout it is given
 
-    collectives = frozenset(
-        {"barrier", "all_gather", "broadcast", "all_reduce", "reduce", "gather", "scatter"}
-    )
-    # Paddle reduces float16 wrongly, and ends the process on int16.
-    dtypes = frozenset({"int8", "uint8", "int32", "int64", "bfloat16", "float32", "float64"})
-    reductions = frozenset({"sum", "prod", "min", "max"})
-
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         super().__init__(rank, size, device, bootstrap)
+        _exit.register_handlers_again()
+        self._group_set = _pool.acquire("gloo", rank, device, bootstrap)
         # Left to itself, Gloo looks the host's name up. Across hosts the user may know better.
         chosen = None if bootstrap.one_host else os.environ.get("GLOO_SOCKET_IFNAME")
         self._interface = chosen or bootstrap.interface
@@ -66,6 +82,7 @@ class Gloo(ProcessGroupBackend):
         self._aborted = False
 
     def _group(self, pair: tuple[int, int] | None = None) -> Any:
+        """The process group for collectives, or for messages from one rank to another."""
         # Paddle tags a message with the group's count of calls, so a group that carries messages
         # must carry nothing else, and only one way.
         if pair not in self._groups:
@@ -101,16 +118,8 @@ class Gloo(ProcessGroupBackend):
         finally:
             self._threads_in_library.pop()
 
-    def _call(self, stream: int, method: str, *args: Any) -> None:
+    def _call(self, method: str, *args: Any) -> None:
         self._call_library(getattr(self._group(), method), *args, True)
-
-    def _copy(self, dst: Buffer, src: Buffer, stream: int) -> None:
-        ctypes.memmove(dst.address, src.address, src.nbytes)
-
-    def _duplicate(self, buffer: Buffer) -> Buffer:
-        copy = _scratch(buffer.nbytes, buffer.dtype)
-        self._copy(copy, buffer, 0)
-        return copy
 
     def post(self, sends: Sequence[Transfer], recvs: Sequence[Transfer], stream: int) -> None:
         for buffer, peer in sends:
@@ -118,42 +127,67 @@ class Gloo(ProcessGroupBackend):
         for buffer, peer in recvs:
             self._call_library(self._group((peer, self.rank)).recv, tensor_of(buffer), 0, True)
 
+    def close(self) -> None:
+        self._group_set.release()
+
     def abort(self) -> None:
         # A thread that comes back from Paddle while Python is exiting aborts the process.
         self._aborted = True
         limit = time.monotonic() + _LONGEST_ABORT
-        super().abort()
+        self._group_set.disconnect()
         while self._threads_in_library and time.monotonic() < limit:
             time.sleep(0.005)
-            super().abort()
+            self._group_set.disconnect()
 
     def supports(self, op: str, dtype: str, reduction: str | None, nbytes: int) -> bool:
         if op == "gather" and nbytes > _LARGEST_GATHER:
             return False
-        return super().supports(op, dtype, reduction, nbytes)
+        if reduction in ("sum", "prod"):
+            dtype = _AS_SIGNED.get(dtype, dtype)
+        return op in _COLLECTIVES and (
+            reduction is None or (dtype in _DTYPES and reduction in _OPS)
+        )
 
     def barrier(self, stream: int, block: bool) -> None:
         self._call_library(self._group().barrier)
 
-    def broadcast(self, x: Buffer, root: int, stream: int, block: bool) -> Handle | None:
+    def all_gather(self, x: Buffer, out: Buffer, stream: int, block: bool) -> None:
+        self._call("all_gather_into_tensor", tensor_of(out), tensor_of(x))
+
+    def broadcast(self, x: Buffer, root: int, stream: int, block: bool) -> None:
         if self.rank == root and not _writable(x):  # Gloo copies the root's buffer onto itself
-            x = self._duplicate(x)
-        return super().broadcast(x, root, stream, block)
+            x = _copied(_scratch(x.nbytes), x)
+        self._call("broadcast", tensor_of(x), root)
+
+    # Paddle only reduces in place.
+
+    def all_reduce(self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool) -> None:
+        self._call("all_reduce", _operand(_copied(out, x)), _OPS[reduction])
 
     def reduce(
         self, x: Buffer, out: Buffer | None, reduction: str, root: int, stream: int, block: bool
-    ) -> Handle | None:
+    ) -> None:
         if out is None:  # Gloo leaves partial results in every rank's input
-            x = self._duplicate(x)
-        return super().reduce(x, out, reduction, root, stream, block)
+            out = _scratch(x.nbytes, x.dtype)
+        self._call("reduce", _operand(_copied(out, x)), root, _OPS[reduction])
 
     def gather(self, x: Buffer, out: Buffer | None, root: int, stream: int, block: bool) -> None:
         if out is None:  # Paddle writes to it on every rank
             out = _scratch(x.nbytes * self.size)
         rows = [tensor_of(row) for row in rows_of(out, self.size)]
-        self._call(stream, "gather", tensor_of(x), rows, root)
+        self._call("gather", tensor_of(x), rows, root)
 
     def scatter(self, x: Buffer | None, out: Buffer, root: int, stream: int, block: bool) -> None:
-        self._call(
-            stream, "scatter_tensor", tensor_of(out), tensor_of(out if x is None else x), root
-        )
+        self._call("scatter_tensor", tensor_of(out), tensor_of(out if x is None else x), root)
+
+    def baseline(
+        self, op: str, x: Any, out: Buffer | None, reduction: str, root: int
+    ) -> Callable[[], object] | None:
+        if self.size == 1:
+            return None  # Paddle's calls only warn in a group of one
+        if op in ("all_to_all", "reduce_scatter") or (
+            "reduce" in op and (x.dtype not in _DTYPES or reduction not in _OPS)
+        ):
+            return None
+        calls = _baseline.Calls(self.rank, self.size, self._group, gloo=True)
+        return calls.call(op, x, out, reduction, root)

@@ -79,6 +79,10 @@ class GroupSet:
                 store.wait(f"locked {len(ranks) - 1}")
                 yield store, gid
 
+    def disconnect(self) -> None:
+        """End any wait in the store, or in Gloo. Any thread may call it."""
+        _sockets.shut_down(self.connections)
+
     def release(self) -> None:
         """Return the groups to the pool for a later channel. They must be idle and undamaged."""
         _add_idle([self])

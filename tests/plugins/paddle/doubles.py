@@ -1,8 +1,8 @@
 """Importing this gives Paddle's CPU build the CUDA bindings that it lacks, on the GPU stand-in.
 
-Each double does what Paddle's C++ does with the CUDA runtime and NCCL, and refuses what that
-refuses. The stand-in then enforces the rules of streams and of NCCL. The store, the tensors that
-wrap buffers and `paddle.distributed` are the real ones.
+Paddle's GPU tensors, streams and allocator are doubled, and do what Paddle's C++ does with CUDA.
+So is ProcessGroupNCCL, as far as baselines and `adopt` use it. The NCCL channel, the store, the
+tensors that wrap buffers and `paddle.distributed` are the real ones.
 """
 
 import ctypes
@@ -12,6 +12,7 @@ import cupy
 import numpy as np
 from cupy.cuda import nccl, runtime
 
+import standin
 from anycomm._arrays import adapter_named
 from anycomm._dtypes import numpy_dtype
 from anycomm.plugin import Buffer, Device
@@ -23,7 +24,7 @@ TYPES = {"INT8": 0, "UINT8": 1, "INT32": 2, "INT64": 4}
 TYPES |= {"FLOAT16": 6, "FLOAT32": 7, "FLOAT64": 8, "BFLOAT16": 9}
 OPS = {"SUM": 0, "PRODUCT": 1, "MAX": 2, "MIN": 3, "AVG": 4}
 
-state = SimpleNamespace(place=paddle.CPUPlace(), streams={}, gids=set(), batching=0)
+state = SimpleNamespace(place=paddle.CPUPlace(), streams={}, gids=set(), nccl_loaded=False)
 real = SimpleNamespace(empty=core.eager.ops.empty, copy=paddle.Tensor.copy_)
 
 
@@ -39,39 +40,29 @@ class CUDAPlace:
 
 
 class CUDAStream:
-    def __init__(self, device, priority, handle=None):
-        assert priority in (1, 2)
-        if handle is None:
-            assert runtime.getDevice() == device, "a stream belongs to the current device"
-            handle = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+    def __init__(self, device, handle):
         self.device, self.cuda_stream = device, handle
-
-    def wait_event(self, event):
-        runtime.streamWaitEvent(self.cuda_stream, event.event.ptr)
-
-
-class CUDAEvent:
-    def __init__(self):
-        self.event = cupy.cuda.Event(disable_timing=True)
-
-    def record(self, stream):
-        assert runtime.getDevice() == stream.device, "the event is on another device"
-        assert not state.batching, "a batch is only enqueued when it ends"
-        runtime.eventRecord(self.event.ptr, stream.cuda_stream)
-
-    def query(self):
-        return self.event.done
 
 
 def get_current_stream(device):
-    if device not in state.streams:  # Paddle's default stream is one that it makes
+    if device not in state.streams:  # Paddle makes its default stream, a blocking one
         runtime.setDevice(device)
-        state.streams[device] = CUDAStream(device, 2)
+        state.streams[device] = CUDAStream(device, runtime.streamCreate())
     return state.streams[device]
 
 
 def set_current_stream(stream):
     state.streams[stream.device] = stream
+
+
+def synchronize(device=None):
+    """Unlike `Tensor.numpy`, it keeps the GIL."""
+    assert not standin.synchronize(hold_gil=True)
+
+
+def nccl_version():
+    state.nccl_loaded = True
+    return nccl.get_version()
 
 
 class DeviceTensor(paddle.Tensor):
@@ -142,11 +133,6 @@ def no_kernel(operation):
 
 
 class Task:
-    """Work on the calculation stream has no event, and calls itself complete."""
-
-    def is_completed(self):
-        return True
-
     def wait(self):
         return True
 
@@ -177,12 +163,10 @@ class ProcessGroupNCCL:
     def _start_coalescing(self):
         assert not self.coalescing, "Coalescing is on, please call EndCoalesce."
         self.coalescing = True
-        state.batching += 1
         nccl.groupStart()
 
     def _end_coalescing(self, tasks=None):
         self.coalescing = False
-        state.batching -= 1
         nccl.groupEnd()
 
     def _enqueue(self, function, tensors, count, *rest):
@@ -196,50 +180,23 @@ class ProcessGroupNCCL:
         return Task()
 
     def _message(self, function, tensor, peer):
-        assert state.batching, "an unbatched message uses a communicator of the pair's own"
+        assert self.coalescing, "an unbatched message uses a communicator of the pair's own"
         return self._enqueue(function, [tensor], tensor.size, peer)
-
-    def send_on_calc_stream(self, tensor, dst):
-        return self._message("send", tensor, dst)
-
-    def recv_on_calc_stream(self, tensor, src):
-        return self._message("recv", tensor, src)
 
     def all_gather_into_tensor_on_calc_stream(self, out, x):
         assert out.size == x.size * self.size
         return self._enqueue("allGather", [x, out], x.size)
 
-    def broadcast_on_calc_stream(self, tensor, src):
-        return self._enqueue("broadcast", [tensor, tensor], tensor.size, src)
-
     def all_reduce_on_calc_stream(self, tensor, op):
         return self._enqueue("allReduce", [tensor, tensor], tensor.size, OPS[op.name])
-
-    def reduce_on_calc_stream(self, tensor, dst, op):
-        return self._enqueue("reduce", [tensor, tensor], tensor.size, OPS[op.name], dst)
-
-    def reduce_scatter_tensor_on_calc_stream(self, out, x, op):
-        assert x.size == out.size * self.size
-        return self._enqueue("reduceScatter", [x, out], out.size, OPS[op.name])
-
-    def all_to_all_tensor_on_calc_stream(self, out, x):
-        assert out.shape == x.shape and x.shape[0] % self.size == 0
-        step = x.size // self.size
-        self._start_coalescing()
-        for peer in range(self.size):
-            for function, tensor in (("send", x), ("recv", out)):
-                row = tensor.get_tensor()._slice(peer * step, (peer + 1) * step)
-                self._message(function, paddle.Tensor(row, row._place()), peer)
-        self._end_coalescing()
-        return Task()
 
     # Paddle runs these on the group's stream, between waits for the current one.
 
     def send(self, tensor, dst, sync_op):
-        return self.send_on_calc_stream(tensor, dst)
+        return self._message("send", tensor, dst)
 
     def recv(self, tensor, src, sync_op):
-        return self.recv_on_calc_stream(tensor, src)
+        return self._message("recv", tensor, src)
 
     def all_gather_into_tensor(self, out, x, sync_op):
         return self.all_gather_into_tensor_on_calc_stream(out, x)
@@ -253,15 +210,16 @@ def to_tensor(data, place=None, convert=paddle.to_tensor, **options):
 
 
 def numpy(tensor):
-    runtime.streamSynchronize(get_current_stream(tensor.array.device.id).cuda_stream)
-    return tensor.array.get()
+    """Paddle copies on the legacy stream, which waits for the blocking ones."""
+    return tensor.array.get(stream=cupy.cuda.Stream.null)
 
 
 DeviceTensor.numpy = numpy
-core.ProcessGroupNCCL, core.CUDAStream, core.CUDAEvent = ProcessGroupNCCL, CUDAStream, CUDAEvent
+core.ProcessGroupNCCL, core.nccl_version = ProcessGroupNCCL, nccl_version
+paddle.device.synchronize = synchronize
 core._get_current_stream, core._set_current_stream = get_current_stream, set_current_stream
-core._get_stream_from_external = lambda handle, device: CUDAStream(device, 2, handle)
-core._get_legacy_default_stream = lambda device: CUDAStream(device, 2, 0)
+core._get_stream_from_external = lambda handle, device: CUDAStream(device, handle)
+core._get_legacy_default_stream = lambda device: CUDAStream(device, 0)
 core.get_cuda_device_count = runtime.getDeviceCount
 core.set_cuda_current_device_id = runtime.setDevice
 core.eager.ops.empty, core.eager.ops.view_dtype = empty, view_dtype

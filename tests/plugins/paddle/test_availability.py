@@ -22,7 +22,7 @@ def install(tmp_path, monkeypatch):
         monkeypatch.setattr(_availability, "find_spec", lambda name: spec)
 
     monkeypatch.setattr(_availability, "find_spec", lambda name: None)
-    monkeypatch.setattr(_availability, "_why_no_gpu", lambda: None)
+    monkeypatch.setattr(_availability, "probe_driver", lambda: (13, None))
     return write
 
 
