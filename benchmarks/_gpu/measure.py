@@ -94,28 +94,30 @@ def _small_forms(bench: Bench) -> Iterator[tuple[str, Call, Callable[[], Call]]]
     yield "send or recv", by_role(Call(comm.send, (x, 1)), Call(comm.recv, (out, 0))), message
 
 
-def _frames_in(action: Action) -> int:
-    count = 0
+def _frames_in(action: Action) -> list[int]:
+    """anycomm's own, and those of the libraries under it."""
+    counts = [0, 0]
 
     def profile(frame: Any, event: str, _: object) -> None:
-        nonlocal count
-        count += event == "call" and frame.f_globals.get("__name__", "").startswith("anycomm")
+        if event == "call" and (module := frame.f_globals.get("__name__", __name__)) != __name__:
+            counts[not module.startswith("anycomm")] += 1
 
     sys.setprofile(profile)
     try:
         action()
     finally:
         sys.setprofile(None)
-    return count
+    return counts
 
 
 def frames(bench: Bench) -> Iterator[Row]:
     for name, ours, _ in _small_forms(bench):
         fused(ours, ours)()
         bench.drain()
-        count = _frames_in(fused(*[ours] * bench.burst)) / bench.burst
+        counts = np.array(_frames_in(fused(*[ours] * bench.burst))) / bench.burst
         bench.drain()
-        yield {"name": name, "frames": float(bench.control.all_reduce(np.array(count), "max"))}
+        own, other = bench.control.all_reduce(counts, "max").tolist()
+        yield {"name": name, "frames": own, "other_frames": other}
 
 
 def host(bench: Bench) -> Iterator[Row]:

@@ -46,5 +46,7 @@ def line(row: Row) -> str:
     if "us" in row and row["interval"]:
         interval = "(95%: {:.{n}f} to {:.{n}f})".format(*row["interval"], n=digits)
     sides = ", ".join(f"{name} {median(us):.1f} us" for name, us in row.get("us", {}).items())
+    if "other_frames" in row:
+        sides = f"and {row['other_frames']:.1f} of other modules"
     text = f"  {row['name']:26}{row['value']:8.{digits}f} {interval:26}{row['verdict'] or '':9}"
     return f"{text}{sides}".rstrip()

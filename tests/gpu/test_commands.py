@@ -1,6 +1,7 @@
 """`anycomm check` and `anycomm bench`, unchanged, on the stand-in."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -25,6 +26,9 @@ def test_conformance(tmp_path, n):
     found = results(tmp_path, "check", "-n", n, "--skip", f"strided.*={standin.NO_KERNEL}")
     skipped = [row for row in found if row["status"] != "passed"]
     assert len(skipped) < len(found) / 4
+    on_streams = ("overlap.", "capture.", "memory.", "failure.stuck", "failure.killed")
+    assert all(any(row["case"].startswith(area) for row in found) for area in on_streams)
+    assert not [row for row in skipped if row["case"].startswith(on_streams)]
     for row in found:
         if row["case"].startswith("strided."):
             assert (row["status"], row["message"]) == ("skipped", standin.NO_KERNEL)
@@ -34,6 +38,28 @@ def test_strided_cases_with_imitated_kernels(tmp_path):
     found = results(tmp_path, "check", "-n", 2, "-k", "strided.*", kernels=True)
     assert all(row["status"] == "passed" or "only NumPy" in row["message"] for row in found)
     assert "strided.framework.cupy" in [row["case"] for row in found]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "case", "words"),
+    [
+        ("usescallersstream", "overlap.compute.collective", "didn't run while"),
+        ("usesownstream", "overlap.order.collective", "stand-in: race"),
+        ("keepsarrays", "memory.dropped.blocking", "80 of 80 dropped arrays are alive"),
+        ("queriesitsstream", "capture.call.all_gather", "CUDA error 901"),
+        ("pollsfromathread", "capture.in_flight.other_stream", "CAPTURE_INVALIDATED"),
+    ],
+)
+def test_a_fault_on_streams_is_caught(tmp_path, backend, case, words):
+    file, env = tmp_path / "results.json", standin.env()
+    env["PYTHONPATH"] += f"{os.pathsep}{ranks.TESTS / 'harness/conformance'}"
+    line = [sys.executable, "-m", "anycomm", "check", "--plugin", "broken_stream_backends"]
+    line += ["--backend", backend, "--array", "cupy", "--timeout", 16, "--json", file]
+    run = ranks.command([*line, "-k", "basics.barrier", "-k", case], env=env)
+    sound, broken = json.loads(file.read_text())["results"]
+    assert (sound["status"], broken["status"]) == ("passed", "failed"), run.stdout + run.stderr
+    assert words in broken["message"]
 
 
 def test_bench(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -98,6 +99,19 @@ def test_a_signal_ends_the_ranks_and_keeps_the_results(tmp_path):
         assert process.wait(60) == 1
     assert passed() and not summary(tmp_path)["complete"]
     assert "Cut short by a signal" in (tmp_path / "log.txt").read_text()
+
+
+@pytest.mark.slow
+def test_with_many_cores_checks_run_side_by_side_and_the_benchmark_alone(tmp_path):
+    many = "import os, runpy, sys; os.sched_getaffinity = lambda _: range(16); del sys.argv[0]; "
+    many += "runpy.run_path(sys.argv[0], run_name='__main__')"
+    cases = ["-kbasics.barrier", "-kkilled_in_wait", "-kdevice.stream.cupy", "-ksplit.none"]
+    argv = [sys.executable, "-c", many, *line(tmp_path, *CUPY, "-n", 2, *cases)[1:]]
+    run = ranks.command(argv, env=standin.env(1), deadline=400)
+    assert run.returncode == 0, run.stdout + run.stderr
+    pair = ["started", "started", "ended", "ended"]
+    assert re.findall(r"\] (started|ended)", run.stdout) == [*pair, "started", "ended", *pair]
+    assert "ran     benchmark of cupy-nccl" in run.stdout
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def test_a_file_that_cannot_be_replaced_is_written_once(check):
 
 
 def test_new_ranks_go_on_after_a_case_that_kills_one(check):
-    cases = ("-k", "basics.attributes", "-k", "failure.killed.same_size")
+    cases = ("-k", "basics.attributes", "-k", "failure.killed_in_call")
     run = check("--backend", "shm,mpi", "--array", "numpy", *cases)
     assert [row["status"] for row in run.results()] == [*["passed"] * 3, "skipped"], run.output
 

@@ -156,9 +156,9 @@ def _expect_the_device_works(ctx: Context) -> None:
         own.verify("after the failure")
 
 
-@rule("failure.timeout_larger", ranks=2, ends_comm=True)
+@rule("failure.timeout_larger", ranks=2, streams=True, ends_comm=True)
 def timeout_larger(ctx: Context) -> None:
-    """So does a large call after a small one, for which a library may connect anew."""
+    """So does a large call after a small one, for which the library may connect anew."""
     Repeatable(ctx, "all_reduce").run()
     call = Repeatable(ctx, "all_reduce", LARGE)
 
@@ -295,21 +295,27 @@ def _lose_the_last_rank(ctx: Context, attempt: Callable[[], None]) -> None:
     _expect_the_device_works(ctx)
 
 
-@rule("failure.killed", ("same_size", "larger"), ranks=2, kills=True)
-def killed(ctx: Context, size: str) -> None:
-    """If a rank is killed while the others wait for it, they raise `PeerLostError`, which names it:
-    in a call like an earlier one, and in a much larger one. The device works afterwards."""
+def _call_and_go_on(ctx: Context, call: Repeatable) -> None:
+    call.post()
+    ctx.step(f"barrier() after {call}")
+    ctx.comm.barrier()
+
+
+@rule("failure.killed_in_call", ranks=2, kills=True)
+def killed_in_call(ctx: Context) -> None:
+    """If a rank is killed while the others wait for it, they raise `PeerLostError`, which names it.
+    The device works afterwards."""
     call = Repeatable(ctx, "all_reduce")
     call.run()
-    if size == "larger":
-        call = Repeatable(ctx, "all_reduce", LARGE)
+    _lose_the_last_rank(ctx, lambda: _call_and_go_on(ctx, call))
 
-    def attempt() -> None:
-        call.post()
-        ctx.step(f"barrier() after {call}")
-        ctx.comm.barrier()
 
-    _lose_the_last_rank(ctx, attempt)
+@rule("failure.killed_larger", ranks=2, streams=True, kills=True)
+def killed_larger(ctx: Context) -> None:
+    """The same holds in a large call after a small one, for which the library may connect anew."""
+    Repeatable(ctx, "all_reduce").run()
+    call = Repeatable(ctx, "all_reduce", LARGE)
+    _lose_the_last_rank(ctx, lambda: _call_and_go_on(ctx, call))
 
 
 @rule("failure.killed_in_wait", ranks=2, streams=True, kills=True)
