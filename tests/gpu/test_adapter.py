@@ -106,7 +106,7 @@ def events_are_reused(arrays):
 def a_failed_device_is_not_read_as_busy(arrays):
     event = arrays.record(GPU)
     standin.fail("query", 719)
-    with pytest.raises(RuntimeError, match="LaunchFailure"):
+    with pytest.raises(RuntimeError, match="LAUNCH_FAILED"):
         eventually(event.done)
 
 

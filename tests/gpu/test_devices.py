@@ -7,6 +7,8 @@ import pytest
 import anycomm
 import ranks
 import standin
+from anycomm import _arrays
+from anycomm.plugin import ArrayAdapter, ArrayInfo, Buffer, register
 from gpu.cases import device, values
 
 
@@ -54,6 +56,56 @@ def see_one():
 
 def test_a_scheduler_may_show_each_rank_one_gpu():
     assert ranks.values(see_one, 2, env=standin.env(2)) == [("cuda:0", [2], [0])] * 2
+
+
+def in_a_cgroup(gpus):
+    os.environ.update(STANDIN_CGROUP=gpus[ranks.my_rank()], CUDA_VISIBLE_DEVICES="0")
+    return use(None)
+
+
+def test_each_rank_may_see_its_own_gpu_under_the_same_number():
+    assert ranks.values(in_a_cgroup, 2, ["2", "5"], env=standin.env()) == [("cuda:0", [2], [0])] * 2
+
+
+def under_two_names():
+    os.environ["CUDA_VISIBLE_DEVICES"] = ["1", "1,0"][ranks.my_rank()]
+    with pytest.raises(anycomm.BackendUnavailableError, match="ranks 0, 1 would use one device"):
+        use(None)
+    os.environ.update(ANYCOMM_SHARE_GPU="1", NCCL_HOSTID="this host")
+    return use(None)
+
+
+def test_one_gpu_is_one_under_any_name_and_may_be_shared_whatever_is_exported():
+    assert ranks.values(under_two_names, 2, env=standin.env()) == [("cuda:0", [2], [0])] * 2
+
+
+def on_rocm():
+    class Tensor:
+        shape, dtype = (1,), "uint8"
+
+        def __dlpack_device__(self):
+            return 10, 0
+
+    class Adapter(ArrayAdapter):
+        def export(self, array):
+            return None if type(array) is Tensor else array
+
+        def empty(self, shape, dtype, device):
+            return bytearray(1)
+
+        def assign(self, dst, src):
+            pass
+
+    buffer = Buffer(8, 1, owner=None, device="cuda:0")
+    before = buffer.__dlpack_device__()
+    name = f"{Tensor.__module__}.{Tensor.__qualname__}"
+    register(ArrayInfo("rocm", 1, Adapter, (name,), memory=("cuda",)))
+    _arrays.describe(Tensor())
+    return before, buffer.__dlpack_device__()
+
+
+def test_buffers_are_labelled_as_rocms_where_the_arrays_are():
+    assert ranks.values(on_rocm, 1) == [((2, 0), (10, 0))]
 
 
 def test_a_world_of_one():

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -123,6 +124,82 @@ def done_is_the_devices_completion(comm):
         eventually(work.done)
     with new_stream():
         assert values(x) == [1]
+
+
+@case
+@standin.slow_device()
+def a_call_sees_what_an_asynchronous_one_before_it_wrote(comm):
+    with new_stream():
+        x = device([1, 0, 2, 0])
+        works = [comm.all_reduce(x[::2], async_op=True) for _ in range(2)]
+        assert values(comm.all_gather(x[::2])) == [[4, 8]] * 2
+        assert works[0].wait() is not None
+
+
+@case
+def a_first_receive_does_not_wait_for_its_peer(comm):
+    with comm.split(0) as fresh, new_stream():
+        if comm.rank == 0:  # the peer sends only after this rank's collective
+            first, second = fresh.irecv(device([0]), 1), fresh.irecv(device([0]), 1)
+            values(comm.all_reduce(device([1])))
+            reply = fresh.isend(device([3, 0])[::2], 1)
+            assert [values(work.wait()) for work in (second, first)] == [[2], [1]]
+            reply.wait()
+        else:
+            values(comm.all_reduce(device([1])))
+            fresh.send(device([1]), 0)
+            fresh.send(device([2]), 0)
+            assert values(fresh.recv(device([0]), 0)) == [3]
+
+
+@case
+def an_asynchronous_barrier_blocks_in_its_wait(comm):
+    comm.barrier()
+    with anycomm.init("shm", timeout=30) as host:
+        if comm.rank == 1:
+            host.barrier()
+        work = comm.barrier(async_op=True)
+        if comm.rank == 0:
+            assert not work.done()
+            host.barrier()
+        assert work.wait() is None and work.done()
+
+
+@case
+@standin.slow_device()
+def a_new_size_stays_in_the_order_of_a_threads_own_stream(comm):
+    import cupy
+
+    with cupy.cuda.Stream.ptds:
+        for size in (777, 77_777):
+            assert values(comm.all_reduce(device([1] * size))) == [2] * size
+
+
+@case
+def a_call_runs_few_frames_and_records_one_event(comm):
+    x, rows, frames = device([1]), device([[0], [0]]), []
+    planned = [
+        (1, lambda: comm.all_reduce(x)),
+        (1, lambda: comm.all_gather(x, out=rows)),
+        (1, lambda: comm.all_gather(x)),
+        (1, lambda: comm.recv(x, 0) if comm.rank else comm.send(x, 1)),
+        (2, lambda: comm.all_reduce(x, async_op=True).wait()),
+    ]
+
+    def profile(frame, event, argument):
+        if event == "call" and frame.f_globals["__name__"].startswith("anycomm"):
+            frames.append(frame.f_code.co_qualname)
+
+    for events, call in planned:
+        call()
+        before = standin.count("records")
+        frames.clear()
+        sys.setprofile(profile)
+        call()
+        sys.setprofile(None)
+        assert standin.count("records") == before + events
+        assert len(frames) <= 10, frames
+    values(x)
 
 
 @case
@@ -257,8 +334,6 @@ def split_and_close_leave_no_communicator(comm):
 
 @case
 def a_forked_child_leaves_nccl_alone(comm):
-    import sys
-
     if (pid := os.fork()) == 0:
         import atexit
 
