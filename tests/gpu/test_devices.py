@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 
 import anycomm
@@ -86,15 +87,15 @@ def on_rocm():
         def __dlpack_device__(self):
             return 10, 0
 
+        def __array__(self, dtype=None, copy=None):
+            return np.zeros(1, "uint8")
+
     class Adapter(ArrayAdapter):
         def export(self, array):
             return None if type(array) is Tensor else array
 
         def empty(self, shape, dtype, device):
-            return bytearray(1)
-
-        def assign(self, dst, src):
-            pass
+            return np.empty(shape, dtype)
 
     buffer = Buffer(8, 1, owner=None, device="cuda:0")
     before = buffer.__dlpack_device__()

@@ -187,7 +187,7 @@ def a_call_runs_few_frames_and_records_one_event(comm):
     ]
 
     def profile(frame, event, argument):
-        if event == "call" and frame.f_globals["__name__"].startswith("anycomm"):
+        if event == "call":  # in any module, and the lambda too
             frames.append(frame.f_code.co_qualname)
 
     for events, call in planned:

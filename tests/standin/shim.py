@@ -72,8 +72,17 @@ def after_import(cupy):
         raise RuntimeError(f"this {standin.NO_KERNEL}")
 
     # In place of CuPy's pool, which would hide a stale pointer by reusing its block.
-    allocator = cupy.cuda.PythonFunctionAllocator(malloc, lambda address, index: give(address))
-    cupy.cuda.set_allocator(allocator.malloc)
+    class Block(int):
+        def __del__(self):
+            give(self)
+
+    def allocate(size):
+        index = cupy.cuda.runtime.getDevice()
+        address = malloc(size, index) if size else 0
+        memory = cupy.cuda.UnownedMemory(address, size, Block(address) if size else None, index)
+        return cupy.cuda.MemoryPointer(memory, 0)
+
+    cupy.cuda.set_allocator(allocate)
     pathfinder.find_nvidia_header_directory = lambda name: ""  # its absence would be raised first
     cupy.cuda.compiler._compile_module_with_cache = refuse
     if os.environ.get("STANDIN_KERNELS") == "1":

@@ -122,7 +122,11 @@ cdef object target_of(object array, object name, object device, Array *found):
         return array
     cdef View view = checked_view(array, name, device)
     view.describe(found)
-    if view.readonly or view.kind.ask_before_writing and says_read_only(
+    # A plugin has claimed any array on a device, so its capsule's flags are its last word.
+    cdef bint flagged = view.device is not CPU and view.kind.exchange == NULL and not (
+        view.unflagged or view.stands_in
+    )
+    if view.readonly or view.kind.ask_before_writing and not flagged and says_read_only(
         array, <DLExchange *>view.kind.exchange, view.unflagged and view.device is CPU
     ):
         raise read_only_error(array, name)
