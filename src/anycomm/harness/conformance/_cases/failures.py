@@ -71,6 +71,17 @@ def mismatch(ctx: Context, kind: str) -> None:
     _expect_broken(ctx)
 
 
+@rule("failure.mismatch_later", ranks=2, check=False, ends_comm=True)
+def mismatch_later(ctx: Context) -> None:
+    """With `check=False`, a mismatch is raised by `close` at the latest."""
+
+    def go_on() -> None:
+        MISMATCHES["dtype"](ctx, ctx.rank == ctx.last)
+        ctx.comm.close()
+
+    ctx.expect_raises(MismatchError, "all_gather() of float32 against int32, then close()", go_on)
+
+
 @rule("failure.mismatch_default", ranks=2, ends_comm=True)
 def mismatch_default(ctx: Context) -> None:
     """By default, on one host, a mismatch in a blocking call is raised before any data moves."""
@@ -82,17 +93,6 @@ def mismatch_default(ctx: Context) -> None:
         MismatchError, call, lambda: ctx.comm.all_gather(ctx.guarded(x).array, out=out.array)
     )
     ctx.expect_memory(out, "out")
-
-
-@rule("failure.mismatch_later", ranks=2, check=False, ends_comm=True)
-def mismatch_later(ctx: Context) -> None:
-    """With `check=False`, a mismatch is raised by `close` at the latest."""
-
-    def go_on() -> None:
-        MISMATCHES["dtype"](ctx, ctx.rank == ctx.last)
-        ctx.comm.close()
-
-    ctx.expect_raises(MismatchError, "all_gather() of float32 against int32, then close()", go_on)
 
 
 @rule("failure.message", ("length", "dtype"), ranks=2, ends_comm=True)
