@@ -28,6 +28,12 @@ def stream_ordered(comm: Communicator) -> bool:
     return _group(comm).executor.message_driver.stream_ordered
 
 
+def supervised(comm: Communicator) -> bool:
+    """Whether its backend brings its own stream marker, as the NCCL backends do."""
+    streams = _group(comm).executor.message_driver.streams
+    return streams is not None and streams.supervised
+
+
 def device_arrays(comm: Communicator) -> str:
     """The framework that allocates memory on the communicator's device."""
     return _group(comm).framework or "numpy"

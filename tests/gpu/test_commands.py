@@ -9,12 +9,12 @@ import pytest
 import ranks
 import standin
 
-ON_GPU = ["--backend", "cupy-nccl", "--device", "cuda", "--array", "cupy"]
+ON_GPU = ["--device", "cuda", "--array", "cupy"]
 
 
-def results(tmp_path, *words, **options):
+def results(tmp_path, *words, backend="cupy-nccl", **options):
     file = tmp_path / "results.json"
-    line = [sys.executable, "-m", "anycomm", *words, *ON_GPU, "--json", file]
+    line = [sys.executable, "-m", "anycomm", *words, "--backend", backend, *ON_GPU, "--json", file]
     run = ranks.command(line, env=standin.env(**options), deadline=400)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "stand-in:" not in run.stderr
@@ -60,6 +60,14 @@ def test_a_fault_on_streams_is_caught(tmp_path, backend, case, words):
     sound, broken = json.loads(file.read_text())["results"]
     assert (sound["status"], broken["status"]) == ("passed", "failed"), run.stdout + run.stderr
     assert words in broken["message"]
+
+
+@pytest.mark.slow
+def test_a_plugin_with_only_post_conforms(tmp_path):
+    plugin = ["--plugin", "gpu.plain_backend"]
+    found = results(tmp_path, "check", "-n", 3, *plugin, backend="plain", kernels=True)
+    passed = {row["case"].partition(".")[0] for row in found if row["status"] == "passed"}
+    assert {"overlap", "capture", "failure", "reduce", "object"} <= passed
 
 
 def test_bench(tmp_path):

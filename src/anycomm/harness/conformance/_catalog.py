@@ -63,6 +63,7 @@ class Rule:
     host_order: bool
     device: bool
     streams: bool
+    supervised: bool
     kills: bool
 
 
@@ -86,6 +87,7 @@ def rule(
     host_order: bool = False,
     device: bool = False,
     streams: bool = False,
+    supervised: bool = False,
     kills: bool = False,
 ) -> Callable[[Body], Body]:
     """Declare `body(context[, variant])`, whose docstring is the rule. Each variant is one case.
@@ -93,13 +95,15 @@ def rule(
     The case needs at least `ranks` ranks, and runs on a communicator made with `check`. `ends_comm`
     says that it breaks or closes that communicator. `host_order` says that it needs posted work to
     progress independently, so it is skipped on stream-ordered backends such as NCCL. `device`
-    says that it needs arrays on a device, and `streams` a stream-ordered backend too. With `kills`,
+    says that it needs arrays on a device, and `streams` a stream-ordered backend too; `supervised`
+    needs one of the NCCL backends, since plugin API 1 has no way to offer the same. With `kills`,
     a rank dies in it, and new ranks run the next case.
     """
 
     def declare(body: Body) -> Body:
         text = " ".join((inspect.getdoc(body) or "").split())
-        traits = ends_comm, host_order, device or streams, streams, kills
+        ordered = streams or supervised
+        traits = ends_comm, host_order, device or ordered, ordered, supervised, kills
         _RULES.append(Rule(id, text, body, tuple(variants), per_framework, ranks, check, *traits))
         return body
 

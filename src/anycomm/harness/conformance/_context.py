@@ -92,6 +92,10 @@ class Context:
         return _introspect.stream_ordered(self.comm)
 
     @property
+    def supervised(self) -> bool:
+        return _introspect.supervised(self.comm)
+
+    @property
     def dtypes(self) -> tuple[str, ...]:
         return dtypes_of(self.framework, self.comm.device)
 
@@ -104,6 +108,9 @@ class Context:
 
     def needs_views(self) -> None:
         self.skip_if(not self.has_views(), f"{self.framework} has no views")
+
+    def needs_supervision(self) -> None:
+        self.skip_if(not self.supervised, "promised only for the NCCL backends")
 
     def with_framework(self, framework: str) -> "Context":
         if reason := self.load(framework):

@@ -1,4 +1,4 @@
-"""CUDA graphs through the driver's own API, which works under any framework."""
+"""CUDA graphs and waits through the driver's own API, which works under any framework."""
 
 import contextlib
 import ctypes
@@ -20,6 +20,11 @@ def call(name: str, *arguments: object) -> None:
         text = c_char_p()
         _driver().cuGetErrorName(status, byref(text))
         raise RuntimeError(f"{name} failed with {(text.value or b'status').decode()} ({status})")
+
+
+def synchronize_with_the_gil() -> None:
+    """Wait for the device as some frameworks do, so that no Python thread can run meanwhile."""
+    ctypes.PyDLL("libcuda.so.1").cuCtxSynchronize()
 
 
 class Graph:

@@ -61,6 +61,8 @@ class Worker:
             context.skip_if(
                 rule.streams and not context.stream_ordered, "needs a stream-ordered backend"
             )
+            if rule.supervised:
+                context.needs_supervision()
             rule.body(context, *case.arguments)
         except SkipError as reason:
             if state.failure is None:

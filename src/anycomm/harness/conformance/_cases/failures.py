@@ -15,6 +15,7 @@ from anycomm import (
     _arrays,
     _introspect,
 )
+from anycomm.harness.conformance import _cuda
 from anycomm.harness.conformance._calls import Message
 from anycomm.harness.conformance._catalog import rule
 from anycomm.harness.conformance._context import Context
@@ -159,6 +160,8 @@ def _expect_the_device_works(ctx: Context) -> None:
 @rule("failure.timeout_larger", ranks=2, streams=True, ends_comm=True)
 def timeout_larger(ctx: Context) -> None:
     """So does a large call after a small one, for which the library may connect anew."""
+    if ctx.stream_ordered:
+        ctx.needs_supervision()
     Repeatable(ctx, "all_reduce").run()
     call = Repeatable(ctx, "all_reduce", LARGE)
 
@@ -310,7 +313,7 @@ def killed_in_call(ctx: Context) -> None:
     _lose_the_last_rank(ctx, lambda: _call_and_go_on(ctx, call))
 
 
-@rule("failure.killed_larger", ranks=2, streams=True, kills=True)
+@rule("failure.killed_larger", ranks=2, supervised=True, kills=True)
 def killed_larger(ctx: Context) -> None:
     """The same holds in a large call after a small one, for which the library may connect anew."""
     Repeatable(ctx, "all_reduce").run()
@@ -326,6 +329,22 @@ def killed_in_wait(ctx: Context) -> None:
 
     def attempt() -> None:
         call.enqueue("async")
+        _read_and_go_on(ctx, call)
+
+    _lose_the_last_rank(ctx, attempt)
+
+
+@rule("failure.killed_stalled", ("gil", "queue"), ranks=2, supervised=True, kills=True)
+def killed_stalled(ctx: Context, how: str) -> None:
+    """The same holds while the program waits for the device with the GIL held, and while it is
+    blocked because it has filled the device's queue."""
+    call = Repeatable(ctx, "all_reduce")
+    call.run()
+
+    def attempt() -> None:
+        for _ in range(4096 if how == "queue" else 1):
+            ctx.comm.all_reduce(call.x.array)
+        _cuda.synchronize_with_the_gil()
         _read_and_go_on(ctx, call)
 
     _lose_the_last_rank(ctx, attempt)

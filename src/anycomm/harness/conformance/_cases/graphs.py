@@ -49,7 +49,7 @@ def _replay(ctx: Context, graph: Graph, *parts: Repeatable | Computation, times:
             part.verify(f"after replay {number}")
 
 
-@rule("capture.call", CALLS, ranks=2, streams=True)
+@rule("capture.call", CALLS, ranks=2, supervised=True)
 def call(ctx: Context, name: str) -> None:
     """A call with `out`, blocking or async with its `wait`, can be captured in a CUDA graph. Each
     replay works on the data that is there then, and the call still works outside the graph."""
@@ -63,7 +63,7 @@ def call(ctx: Context, name: str) -> None:
             call.run(form)
 
 
-@rule("capture.program", ranks=2, streams=True)
+@rule("capture.program", ranks=2, supervised=True)
 def program(ctx: Context) -> None:
     """One graph may hold several calls, with other work between a start and its `wait`. Replays and
     calls outside the graph may alternate, with no wait on the host."""
@@ -100,7 +100,7 @@ def program(ctx: Context) -> None:
 @rule("capture.refused", ranks=2, device=True)
 def refused(ctx: Context) -> None:
     """During a capture, a call that must block the host raises `RuntimeError`: `barrier`, `split`,
-    the object and `_v` calls, calls on host arrays, and any call on a backend that doesn't enqueue.
+    the object and `_v` calls, calls on host arrays, and any call on a backend other than NCCL's.
     The capture and the communicator stay usable."""
     comm = ctx.comm
     with _graph(ctx) as graph:
@@ -116,8 +116,10 @@ def refused(ctx: Context) -> None:
             "split()": lambda: comm.split(0),
         }
         if not ctx.stream_ordered:  # which takes host arrays without touching the device
-            attempts = {str(call): call.post}
-        captured: list[Repeatable | Computation] = [own, *[call] * ctx.stream_ordered]
+            attempts = {}
+        if not ctx.supervised:
+            attempts[str(call)] = call.post
+        captured: list[Repeatable | Computation] = [own, *[call] * ctx.supervised]
         call.run()
         own.enqueue()
         with _capturing(ctx, graph, "refused calls"):
@@ -133,7 +135,7 @@ def refused(ctx: Context) -> None:
         ctx.expect_equal(comm.all_gather_object(ctx.rank), ctx.ranks)
 
 
-@rule("capture.in_flight", ("same_stream", "other_stream"), ranks=2, streams=True)
+@rule("capture.in_flight", ("same_stream", "other_stream"), ranks=2, supervised=True)
 def in_flight(ctx: Context, where: str) -> None:
     """A capture is not spoilt by earlier calls that wait, and then finish, while it is open."""
     number = int(where == "other_stream")
@@ -168,7 +170,7 @@ def in_flight(ctx: Context, where: str) -> None:
             _replay(ctx, graph, own, times=1)
 
 
-@rule("capture.close", ranks=2, streams=True, ends_comm=True)
+@rule("capture.close", ranks=2, supervised=True, ends_comm=True)
 def close(ctx: Context) -> None:
     """`close` returns while a graph that holds the communicator's calls is alive, and the graph can
     be destroyed afterwards."""

@@ -139,7 +139,7 @@ class _Census:
         return sum(reference() is not None for reference in self._references)
 
 
-@rule("memory.dropped", ("blocking", "async"), ranks=2, streams=True)
+@rule("memory.dropped", ("blocking", "async"), ranks=2, supervised=True)
 def dropped(ctx: Context, form: str) -> None:
     """However far the host runs ahead of the device, the inputs and results that it drops are
     freed, and their memory is reused without harm to the calls."""
