@@ -109,9 +109,6 @@ class Context:
     def needs_views(self) -> None:
         self.skip_if(not self.has_views(), f"{self.framework} has no views")
 
-    def needs_supervision(self) -> None:
-        self.skip_if(not self.supervised, "promised only for the NCCL backends")
-
     def with_framework(self, framework: str) -> "Context":
         if reason := self.load(framework):
             raise SkipError(reason)

@@ -61,8 +61,9 @@ class Worker:
             context.skip_if(
                 rule.streams and not context.stream_ordered, "needs a stream-ordered backend"
             )
-            if rule.supervised:
-                context.needs_supervision()
+            context.skip_if(
+                rule.supervised and not context.supervised, "promised only for the NCCL backends"
+            )
             rule.body(context, *case.arguments)
         except SkipError as reason:
             if state.failure is None:

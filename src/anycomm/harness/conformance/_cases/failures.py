@@ -157,11 +157,9 @@ def _expect_the_device_works(ctx: Context) -> None:
         own.verify("after the failure")
 
 
-@rule("failure.timeout_larger", ranks=2, streams=True, ends_comm=True)
+@rule("failure.timeout_larger", ranks=2, supervised=True, ends_comm=True)
 def timeout_larger(ctx: Context) -> None:
     """So does a large call after a small one, for which the library may connect anew."""
-    if ctx.stream_ordered:
-        ctx.needs_supervision()
     Repeatable(ctx, "all_reduce").run()
     call = Repeatable(ctx, "all_reduce", LARGE)
 
