@@ -61,8 +61,9 @@ class Client:
         """The next message, or None if none comes in that time. Raises OSError or WireError."""
         deadline, data = clock.now() + seconds, b""
         while (message := next(self._decoder.feed(data), None)) is None:
-            while self._peeked:
-                self._peeked -= len(self.sock.recv(self._peeked))
+            if peeked := self._peeked:
+                self._peeked = 0
+                self.sock.recv(peeked, socket.MSG_WAITALL)
             left, data = min(max(deadline - clock.now(), 0), clock.LOOK_SECONDS), b""
             self._poll.register(self.sock, select.POLLIN | select.POLLOUT * bool(self._unsent))
             events = sum(event for _, event in self._poll.poll(math.ceil(left * 1000)))

@@ -21,7 +21,7 @@ from anycomm._runtime import descriptors, dump
 from anycomm._runtime.monitor import Job
 
 ECHO_SECONDS = 1.0
-STUCK_SECONDS = 5.0
+STUCK_SECONDS = 20.0  # enough for the work that a program may have queued ahead of a call
 ABORTER = "anycomm-abort"  # the name of the threads that abort backends
 CLOSED = Fault("closed", [], "this communicator is closed")
 
