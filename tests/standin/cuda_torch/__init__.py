@@ -23,13 +23,13 @@ WITHIN = ("sh", "-c", 'shift; exec "$0" "$@"', str(PYTHON))
 _LIBRARIES = {
     "libcuda.so.1": ("driver.cpp", "cu[A-Z]", 801),
     "libnccl.so.2": ("nccl.cpp", "nccl", 5),
-    "libcudart.so.13": ("runtime.cpp", "(__)?cuda", 801),
+    "libcudart.so.13": ("runtime.cpp", "_*cuda", 801),
 }
 
 
 def _functions(library, prefix):
     listing = subprocess.run(["nm", "-D", library], capture_output=True, text=True, check=True)
-    return {name for name, *_ in re.findall(rf" T ({prefix}\w*)()", listing.stdout)}
+    return set(re.findall(rf" [TW] ({prefix}\w*)", listing.stdout))
 
 
 def _compile(folder, nvidia):

@@ -21,6 +21,10 @@ cudaError_t result(int status) {
   return cudaError_t(status);
 }
 
+// Unlike the driver, the runtime gives a thread its context when it needs one.
+int make_context() { return standin_set_device(standin_get_device()); }
+#define DRIVER(call) result(make_context() ?: call)
+
 uintptr_t id(const void* handle) { return uintptr_t(handle); }
 
 template <class Handle>
@@ -120,7 +124,7 @@ cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) {
 }
 
 cudaError_t cudaFree(void* address) {
-  return result(address ? standin_free(id(address)) : standin_set_device(standin_get_device()));
+  return result(address ? standin_free(id(address)) : make_context());
 }
 
 cudaError_t cudaFreeHost(void* address) { return cudaFree(address); }
@@ -229,7 +233,7 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
-  return result(cuStreamIsCapturing(stream, (CUstreamCaptureStatus*)status));
+  return DRIVER(cuStreamIsCapturing(stream, (CUstreamCaptureStatus*)status));
 }
 
 // CUDA 13's header has only the third version.
@@ -240,15 +244,15 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
                                      unsigned long long* capture, cudaGraph_t* graph,
                                      const cudaGraphNode_t** nodes, const cudaGraphEdgeData**,
                                      size_t* count) {
-  return result(cuStreamGetCaptureInfo_v2(stream, status, capture, graph, nodes, count));
+  return DRIVER(cuStreamGetCaptureInfo_v2(stream, status, capture, graph, nodes, count));
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
-  return result(cuStreamBeginCapture(stream, CUstreamCaptureMode(mode)));
+  return DRIVER(cuStreamBeginCapture(stream, CUstreamCaptureMode(mode)));
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
-  return result(cuStreamEndCapture(stream, graph));
+  return DRIVER(cuStreamEndCapture(stream, graph));
 }
 
 // torch asks only so as to warn of an empty graph.
@@ -258,17 +262,17 @@ cudaError_t cudaGraphGetNodes(cudaGraph_t, cudaGraphNode_t* nodes, size_t* count
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* made, cudaGraph_t graph,
                                           unsigned long long flags) {
-  return result(cuGraphInstantiateWithFlags(made, graph, flags));
+  return DRIVER(cuGraphInstantiateWithFlags(made, graph, flags));
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
-  return result(cuGraphLaunch(graph, stream));
+  return DRIVER(cuGraphLaunch(graph, stream));
 }
 
-cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return result(cuGraphDestroy(graph)); }
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return DRIVER(cuGraphDestroy(graph)); }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
-  return result(cuGraphExecDestroy(graph));
+  return DRIVER(cuGraphExecDestroy(graph));
 }
 
 }  // extern "C"
