@@ -1,0 +1,77 @@
+"""A failure under torch-nccl is an exception, and the process then ends as the program says."""
+
+import os
+import signal
+import time
+
+import pytest
+
+import anycomm
+import standin
+from anycomm import _introspect
+from plugins.torch import cuda_job
+from plugins.torch.cuda_job import gpu, values
+
+pytestmark = pytest.mark.slow
+
+REMOTE_ERROR = 6
+
+
+def nccl_fails(after_a_baseline):
+    import torch
+
+    with pytest.raises(anycomm.CommError) as caught, cuda_job.start() as comm:
+        x = gpu([1])
+        values(comm.all_reduce(x))
+        if after_a_baseline:  # which makes a ProcessGroupNCCL, with threads of its own
+            _introspect.baseline(comm, "all_reduce", x, None)()
+        comm.barrier()
+        if comm.rank == 1:
+            standin.fail("kernel", REMOTE_ERROR)
+        values(comm.all_reduce(x))
+        comm.barrier()
+    time.sleep(1)  # torch's watchdog looks ten times a second
+    cuda_job.eventually(lambda: standin.count("communicators") == 0)
+    torch.cuda.synchronize()
+    with cuda_job.start() as comm:
+        return type(caught.value), values(comm.all_reduce(gpu([1])))
+
+
+@pytest.mark.parametrize(("debug", "after_a_baseline"), [("OFF", True), ("DETAIL", False)])
+def test_an_error_in_nccl_is_raised_and_the_program_goes_on(debug, after_a_baseline):
+    variables = {"TORCH_DISTRIBUTED_DEBUG": debug}
+    outcomes = cuda_job.run(nccl_fails, 2, after_a_baseline, variables=variables, silent=True)
+    assert [(outcome.status, outcome.value) for outcome in outcomes] == [
+        (0, (anycomm.RemoteError, [2])),
+        (0, (anycomm.CommError, [2])),
+    ]
+
+
+def loses_a_rank(in_baseline):
+    """The survivors wait in CUDA, not in anycomm, and leave the communicator to the exit."""
+    comm, x = cuda_job.start(), gpu([1])
+    call = lambda: comm.all_reduce(x)  # noqa: E731
+    if in_baseline:
+        call = _introspect.baseline(comm, "all_reduce", x, None)
+    call()
+    values(x)
+    comm.barrier()
+    if comm.rank == 1:
+        cuda_job.eventually(lambda: len(list(cuda_job.folder().glob("*.enqueued"))) == 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(anycomm.PeerLostError) as caught:
+        call()
+        (cuda_job.folder() / f"{comm.rank}.enqueued").touch()
+        values(x)
+        comm.barrier()
+    return caught.value.ranks
+
+
+@pytest.mark.parametrize("in_baseline", [False, True])
+def test_a_killed_rank_is_named_and_the_others_exit_cleanly(in_baseline):
+    outcomes = cuda_job.run(loses_a_rank, 3, in_baseline, silent=True)
+    assert [(outcome.status, outcome.value) for outcome in outcomes] == [
+        (0, (1,)),
+        (-signal.SIGKILL, None),
+        (0, (1,)),
+    ]
