@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 
 import pytest
@@ -75,3 +76,46 @@ def test_a_killed_rank_is_named_and_the_others_exit_cleanly(in_baseline):
         (-signal.SIGKILL, None),
         (0, (1,)),
     ]
+
+
+def exits_during_an_abort():
+    """NCCL's abort waits for all the device's work, which here ends only as Python does."""
+    dist, comm = cuda_job.start_torch(), cuda_job.start()
+    dist.all_reduce(x := gpu([1]))
+    values(comm.all_reduce(x))
+    comm.barrier()
+    flag = cuda_job.folder() / "ending"
+    if comm.rank == 0:
+        dist.all_reduce(x)
+        comm.abort()
+        sys.last_words = Lingers(str(flag))
+    else:
+        cuda_job.eventually(flag.exists)
+        dist.all_reduce(x)
+        values(x)
+
+
+class Lingers:
+    def __init__(self, flag):
+        self.flag = flag
+
+    def __del__(self, touch=os.mkdir, sleep=time.sleep):
+        touch(self.flag)
+        sleep(1)
+
+
+def test_an_abort_that_outlasts_the_program_does_not_crash_it():
+    assert [outcome.status for outcome in cuda_job.run(exits_during_an_abort, 2)] == [0, 0]
+
+
+def without_blocking():
+    with cuda_job.start() as comm:
+        x, out = gpu([comm.rank]), gpu([0, 0])
+        comm.all_to_all(comm.all_gather(x, async_op=True).wait().view(2), out=out)
+        _introspect.baseline(comm, "all_reduce", out, None)()
+        return values(comm.all_reduce(out))
+
+
+def test_nccl_may_be_told_not_to_block():
+    outcomes = cuda_job.run(without_blocking, 2, variables={"NCCL_COMM_BLOCKING": "0"})
+    assert [(outcome.status, outcome.value) for outcome in outcomes] == [(0, [2, 2])] * 2

@@ -48,7 +48,6 @@ def _compile(folder, nvidia):
         else:  # the driver comes with no package
             header = next(nvidia.glob("*/include/cuda.h")).read_text()
             wanted = set(re.findall(r"(?:CUDAAPI|#define \w+) +(?:\w+\()?(cu[A-Z]\w*)", header))
-            wanted.add("cuStreamGetCaptureInfo_v2")
         lacking = wanted - (_functions(extended, prefix) if extended.exists() else set())
         lines = [f"LACKING({function}, {status})" for function in sorted(lacking)]
         (folder / "lacking.cpp").write_text("\n".join(['#include "lacking.h"', *lines]))

@@ -58,6 +58,9 @@ def _fill(tensor, value):
 
 
 def _copy(keys, dst, src, non_blocking=False):
+    if dst.is_cuda != src.is_cuda and not non_blocking:
+        # The real copy would wait for this with the GIL, which it has only when called from here.
+        torch.cuda.current_stream((dst if dst.is_cuda else src).device).synchronize()
     conj, neg = dst.is_conj() != src.is_conj(), dst.is_neg() != src.is_neg()
     dense = dst.is_contiguous() and src.is_contiguous() and dst.shape == src.shape
     if not (dst.is_cuda and src.is_cuda and dst.numel()) or (dense and not (conj or neg)):
@@ -86,6 +89,11 @@ def _reduction(usual, for_bool):
     return apply
 
 
+def _greater(a, b):
+    """For torch's object calls, which read the answer at once."""
+    return (a.cpu() > b.cpu()).to(a.device)
+
+
 def install():
     if os.environ.get("STANDIN_KERNELS") != "1":
         return
@@ -96,3 +104,4 @@ def install():
         _ATEN.impl("mul.out", _reduction(_PROD, _MIN), "CUDA")
         _ATEN.impl("maximum.out", _reduction(_MAX, _MAX), "CUDA")
         _ATEN.impl("minimum.out", _reduction(_MIN, _MIN), "CUDA")
+        _ATEN.impl("gt.Tensor", _greater, "CUDA")

@@ -1,10 +1,11 @@
-// What torch asks the driver, beyond what the stand-in's has.
-#include <cuda.h>
+// What torch needs of the driver, beyond what the stand-in's has.
 #include <dlfcn.h>
 
 #include "device.h"
 
-extern "C" long standin_counter(const char* name);
+extern "C" {
+
+long standin_counter(const char* name);
 
 // A real handle is a pointer. torch takes an odd one for the number of a stream in its pool.
 uintptr_t standin_stream_create(unsigned flags) {
@@ -14,13 +15,13 @@ uintptr_t standin_stream_create(unsigned flags) {
   return stream;
 }
 
-CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
   *flags = 0;
   *active = standin_counter("devices") >> device & 1;
-  return CUDA_SUCCESS;
+  return sim::OK;
 }
 
-// torch registers one around its calls, to add the driver's log to an error.
-CUresult cuLogsRegisterCallback(CUlogsCallback, void*, CUlogsCallbackHandle*) {
-  return CUDA_ERROR_NOT_SUPPORTED;
-}
+// torch would add the driver's log to its errors.
+int cuLogsRegisterCallback() { return sim::INVALID_VALUE; }
+
+}  // extern "C"

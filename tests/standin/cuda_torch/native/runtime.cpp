@@ -1,5 +1,4 @@
 // The CUDA runtime, as far as torch uses it, on the stand-in's device and driver.
-#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
@@ -23,7 +22,6 @@ cudaError_t result(int status) {
 
 // Unlike the driver, the runtime gives a thread its context when it needs one.
 int make_context() { return standin_set_device(standin_get_device()); }
-#define DRIVER(call) result(make_context() ?: call)
 
 uintptr_t id(const void* handle) { return uintptr_t(handle); }
 
@@ -39,6 +37,15 @@ extern "C" {
 
 uintptr_t standin_pool_malloc(size_t size, uintptr_t stream);
 void standin_pool_free(uintptr_t address);
+int cuInit(unsigned flags);
+int cuDriverGetVersion(int* version);
+int cuDeviceGetUuid_v2(cudaUUID_t* uuid, int device);
+int cuGetErrorName(int status, const char** name);
+int cuThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
+int cuStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status);
+int cuStreamGetCaptureInfo_v2(cudaStream_t stream, cudaStreamCaptureStatus* status,
+                              unsigned long long* capture, cudaGraph_t* graph,
+                              const cudaGraphNode_t** nodes, size_t* count);
 
 // Errors
 
@@ -47,7 +54,7 @@ cudaError_t cudaPeekAtLastError() { return last_error; }
 
 const char* cudaGetErrorName(cudaError_t error) {
   const char* name = nullptr;
-  cuGetErrorName(CUresult(error), &name);
+  cuGetErrorName(error, &name);
   return name ? name : "an unknown error";
 }
 
@@ -96,7 +103,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   properties->maxThreadsPerBlock = properties->maxThreadsPerMultiProcessor = 1024;
   for (int& limit : properties->maxGridSize) limit = 65535;
   for (int& limit : properties->maxThreadsDim) limit = 1024;
-  return result(cuDeviceGetUuid(&properties->uuid, device));
+  return result(cuDeviceGetUuid_v2(&properties->uuid, device));
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
@@ -229,30 +236,26 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 // Graphs
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
-  return result(cuThreadExchangeStreamCaptureMode((CUstreamCaptureMode*)mode));
+  return result(cuThreadExchangeStreamCaptureMode(mode));
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
-  return DRIVER(cuStreamIsCapturing(stream, (CUstreamCaptureStatus*)status));
+  return result(make_context() ?: cuStreamIsCapturing(stream, status));
 }
-
-// CUDA 13's header has only the third version.
-CUresult cuStreamGetCaptureInfo_v2(CUstream, cudaStreamCaptureStatus*, unsigned long long*,
-                                   CUgraph*, const CUgraphNode**, size_t*);
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
                                      unsigned long long* capture, cudaGraph_t* graph,
                                      const cudaGraphNode_t** nodes, const cudaGraphEdgeData**,
                                      size_t* count) {
-  return DRIVER(cuStreamGetCaptureInfo_v2(stream, status, capture, graph, nodes, count));
+  return result(make_context() ?: cuStreamGetCaptureInfo_v2(stream, status, capture, graph, nodes, count));
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
-  return DRIVER(cuStreamBeginCapture(stream, CUstreamCaptureMode(mode)));
+  return result(standin_capture_begin(id(stream), mode));
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
-  return DRIVER(cuStreamEndCapture(stream, graph));
+  return result(standin_capture_end(id(stream), (uintptr_t*)graph));
 }
 
 // torch asks only so as to warn of an empty graph.
@@ -261,18 +264,18 @@ cudaError_t cudaGraphGetNodes(cudaGraph_t, cudaGraphNode_t* nodes, size_t* count
 }
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* made, cudaGraph_t graph,
-                                          unsigned long long flags) {
-  return DRIVER(cuGraphInstantiateWithFlags(made, graph, flags));
+                                          unsigned long long) {
+  return result(standin_graph_instantiate((uintptr_t*)made, id(graph)));
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
-  return DRIVER(cuGraphLaunch(graph, stream));
+  return result(standin_graph_launch(id(graph), id(stream)));
 }
 
-cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return DRIVER(cuGraphDestroy(graph)); }
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return result(cuGraphDestroy(id(graph))); }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
-  return DRIVER(cuGraphExecDestroy(graph));
+  return result(cuGraphExecDestroy(id(graph)));
 }
 
 }  // extern "C"
