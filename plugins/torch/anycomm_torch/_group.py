@@ -46,13 +46,8 @@ class GroupBackend(Backend):
         self._group: Any = None
         if size > 1:
             self._store = BootstrapStore(bootstrap)
-            try:
+            with self._store.connecting():
                 self._group = self._connect(self._store, bootstrap)
-            except RuntimeError:
-                if self._store.error is not None:
-                    raise self._store.error from None
-                raise
-            self._store.connected()
 
     @abstractmethod
     def _connect(self, store: BootstrapStore, bootstrap: Bootstrap) -> Any:

@@ -29,6 +29,8 @@ _VARIABLES = {
     "TORCH_NCCL_BLOCKING_WAIT": "0",
     # A NaN is data like any other.
     "TORCH_NCCL_NAN_CHECK": "0",
+    # The warning would be about a benchmark's sends, which no user wrote.
+    "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
 }
 
 
@@ -56,13 +58,12 @@ class TorchBaseline:
         settings = dist.ProcessGroupNCCL.Options()
         settings._timeout = NO_TIMEOUT
         self._store = BootstrapStore(bootstrap)
-        with torch.cuda.device(device.index):
+        with self._store.connecting(), torch.cuda.device(device.index):
             with _our_variables():
                 self._library = dist.ProcessGroupNCCL(self._store, rank, size, settings)
             self._library.bound_device_id = torch.device(str(device))
             # A lazy group would connect inside some later call, outside the bootstrap's deadline.
             self._library.eager_connect_single_device(self._library.bound_device_id)
-        self._store.connected()
         self._group = as_process_group(self._library, "NCCL", device)
 
     def call(

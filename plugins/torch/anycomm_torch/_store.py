@@ -1,7 +1,8 @@
 """The store through which a process group connects. It opens no port and writes no file."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch.distributed as dist
 
@@ -19,12 +20,19 @@ class BootstrapStore(dist.Store):  # type: ignore[misc]
         super().__init__()
         self._bootstrap: Bootstrap | None = bootstrap
         self._values: dict[str, bytes] = {}
-        self.error: BaseException | None = None
-        """What the bootstrap raised, which torch may report as a RuntimeError of its own."""
+        self._error: BaseException | None = None
 
-    def connected(self) -> None:
-        """Keep later keys local: NCCL's watchdog sets one after an error, on one rank alone."""
-        self._bootstrap = None
+    @contextmanager
+    def connecting(self) -> Iterator[None]:
+        """Later keys stay local: NCCL's watchdog sets one after an error, on one rank alone."""
+        try:
+            yield
+        except RuntimeError:
+            if self._error is not None:  # torch reported the bootstrap's error as its own
+                raise self._error from None
+            raise
+        finally:
+            self._bootstrap = None
 
     def _round(self, mine: dict[str, str]) -> None:
         parts = [json.dumps(mine).encode()]
@@ -32,7 +40,7 @@ class BootstrapStore(dist.Store):  # type: ignore[misc]
             try:
                 parts = self._bootstrap.all_gather(parts[0])
             except BaseException as error:
-                self.error = error
+                self._error = error
                 raise
         for part in parts:
             for key, value in json.loads(part).items():

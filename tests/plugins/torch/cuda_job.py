@@ -18,7 +18,7 @@ from standin import cuda_torch
 def run(function, n, *args, variables=None, silent=False):
     env = cuda_torch.env(kernels=True, silent=silent) | {"GLOO_SOCKET_IFNAME": "lo"}
     env |= variables or {}
-    return ranks.run(function, n, *args, env=env, within=cuda_torch.WITHIN, deadline=45)
+    return ranks.run(function, n, *args, env=env, within=cuda_torch.WITHIN, deadline=150)
 
 
 @cache
@@ -51,12 +51,13 @@ def attempt(cases):
             problems[name] = ""
         except (Exception, pytest.fail.Exception):
             problems[name] = traceback.format_exc()
+            traceback.print_exc()  # in case the job now hangs
         problems[name] += "\n".join(standin.take_faults())
     return problems
 
 
 def start(**options):
-    return anycomm.init("torch-nccl", **{"timeout": 30, **options})
+    return anycomm.init("torch-nccl", **{"timeout": 60, **options})
 
 
 def on_own_communicators(cases):

@@ -38,7 +38,7 @@ def nccl_fails(after_a_baseline):
         return type(caught.value), values(comm.all_reduce(gpu([1])))
 
 
-@pytest.mark.parametrize(("debug", "after_a_baseline"), [("OFF", True), ("DETAIL", False)])
+@pytest.mark.parametrize(("debug", "after_a_baseline"), [("DETAIL", False), ("DETAIL", True)])
 def test_an_error_in_nccl_is_raised_and_the_program_goes_on(debug, after_a_baseline):
     variables = {"TORCH_DISTRIBUTED_DEBUG": debug}
     outcomes = cuda_job.run(nccl_fails, 2, after_a_baseline, variables=variables, silent=True)

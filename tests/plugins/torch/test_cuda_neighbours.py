@@ -102,7 +102,7 @@ def object_baselines_run(comm, dist):
 @case
 def the_environment_is_left_alone(comm, dist):
     found = {name for name in os.environ if name.startswith("TORCH_NCCL")}
-    assert found == {"TORCH_NCCL_DEBUG_INFO_PIPE_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"}
+    assert found == {"TORCH_NCCL_DEBUG_INFO_PIPE_FILE"}
 
 
 @case
@@ -114,7 +114,8 @@ def split_group_works(comm, dist):
 
 def job(first):
     os.environ["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] = str(folder() / "pipe")
-    os.environ["TORCH_NCCL_DEBUG_INFO_TEMP_FILE"] = str(folder() / "dump")
+    os.environ["TORCH_FR_DUMP_TEMP_FILE"] = str(folder() / "dump")
+    os.environ["TORCH_INCLUDE_STACK_TRACE"] = "0"  # which takes seconds
     if first == "torch":
         dist = cuda_job.start_torch()
     with cuda_job.start() as comm:

@@ -89,9 +89,13 @@ def _reduction(usual, for_bool):
     return apply
 
 
-def _greater(a, b):
-    """For torch's object calls, which read the answer at once."""
-    return (a.cpu() > b.cpu()).to(a.device)
+def _on_host(function):
+    """For the sizes in torch's object calls, which read the answer at once."""
+
+    def apply(*tensors, **options):
+        return function(*(tensor.cpu() for tensor in tensors), **options).to(tensors[0].device)
+
+    return apply
 
 
 def install():
@@ -104,4 +108,5 @@ def install():
         _ATEN.impl("mul.out", _reduction(_PROD, _MIN), "CUDA")
         _ATEN.impl("maximum.out", _reduction(_MAX, _MAX), "CUDA")
         _ATEN.impl("minimum.out", _reduction(_MIN, _MIN), "CUDA")
-        _ATEN.impl("gt.Tensor", _greater, "CUDA")
+        _ATEN.impl("gt.Tensor", _on_host(torch.gt), "CUDA")
+        _ATEN.impl("sum", _on_host(torch.sum), "CUDA")
