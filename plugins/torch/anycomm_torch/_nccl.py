@@ -57,6 +57,8 @@ class TorchBaseline:
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         settings = dist.ProcessGroupNCCL.Options()
         settings._timeout = NO_TIMEOUT
+        # NCCL obeys this variable whatever torch asks for, and torch must then know to wait.
+        settings.config.blocking = int(os.environ.get("NCCL_COMM_BLOCKING") != "0")
         self._store = BootstrapStore(bootstrap)
         with self._store.connecting(), torch.cuda.device(device.index):
             with _our_variables():

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -18,14 +19,13 @@ pytestmark = pytest.mark.slow
 REMOTE_ERROR = 6
 
 
-def nccl_fails(after_a_baseline):
+def nccl_fails():
     import torch
 
     with pytest.raises(anycomm.CommError) as caught, cuda_job.start() as comm:
         x = gpu([1])
         values(comm.all_reduce(x))
-        if after_a_baseline:  # which makes a ProcessGroupNCCL, with threads of its own
-            _introspect.baseline(comm, "all_reduce", x, None)()
+        _introspect.baseline(comm, "all_reduce", x, None)()  # its group must be aborted too
         comm.barrier()
         if comm.rank == 1:
             standin.fail("kernel", REMOTE_ERROR)
@@ -38,10 +38,9 @@ def nccl_fails(after_a_baseline):
         return type(caught.value), values(comm.all_reduce(gpu([1])))
 
 
-@pytest.mark.parametrize(("debug", "after_a_baseline"), [("DETAIL", False), ("DETAIL", True)])
-def test_an_error_in_nccl_is_raised_and_the_program_goes_on(debug, after_a_baseline):
-    variables = {"TORCH_DISTRIBUTED_DEBUG": debug}
-    outcomes = cuda_job.run(nccl_fails, 2, after_a_baseline, variables=variables, silent=True)
+def test_an_error_in_nccl_is_raised_and_the_program_goes_on():
+    variables = {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}  # torch then ends a process that fails
+    outcomes = cuda_job.run(nccl_fails, 2, variables=variables, silent=True)
     assert [(outcome.status, outcome.value) for outcome in outcomes] == [
         (0, (anycomm.RemoteError, [2])),
         (0, (anycomm.CommError, [2])),
@@ -51,7 +50,7 @@ def test_an_error_in_nccl_is_raised_and_the_program_goes_on(debug, after_a_basel
 def loses_a_rank(in_baseline):
     """The survivors wait in CUDA, not in anycomm, and leave the communicator to the exit."""
     comm, x = cuda_job.start(), gpu([1])
-    call = lambda: comm.all_reduce(x)  # noqa: E731
+    call = partial(comm.all_reduce, x)
     if in_baseline:
         call = _introspect.baseline(comm, "all_reduce", x, None)
     call()

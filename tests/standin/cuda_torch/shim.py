@@ -92,8 +92,10 @@ def _reduction(usual, for_bool):
 def _on_host(function):
     """For the sizes in torch's object calls, which read the answer at once."""
 
-    def apply(*tensors, **options):
-        return function(*(tensor.cpu() for tensor in tensors), **options).to(tensors[0].device)
+    def apply(*arguments, **options):
+        _need(arguments[0].numel() == 1, "this arithmetic")
+        on_host = (each.cpu() if torch.is_tensor(each) else each for each in arguments)
+        return function(*on_host, **options).to(arguments[0].device)
 
     return apply
 
@@ -109,4 +111,5 @@ def install():
         _ATEN.impl("maximum.out", _reduction(_MAX, _MAX), "CUDA")
         _ATEN.impl("minimum.out", _reduction(_MIN, _MIN), "CUDA")
         _ATEN.impl("gt.Tensor", _on_host(torch.gt), "CUDA")
+        _ATEN.impl("add.Tensor", _on_host(torch.add), "CUDA")
         _ATEN.impl("sum", _on_host(torch.sum), "CUDA")
