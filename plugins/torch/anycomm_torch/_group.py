@@ -1,4 +1,4 @@
-"""What Gloo and NCCL share: the Backend interface on a c10d process group."""
+"""The Backend interface on a c10d process group."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -82,8 +82,8 @@ class GroupBackend(Backend):
             dtype = reduction_dtype(dtype)
         return op in self._supported_ops and (reduction is None or dtype in REDUCIBLE)
 
-    # These three are batches of transfers, straight into `out`. That is how torch does them on
-    # NCCL; on Gloo, torch's own copy the data more often and hand each call to another thread.
+    # These three are batches of transfers, straight into `out`. Gloo's own copy the data more often
+    # and hand each call to another thread.
 
     def _transfer_and_copy(
         self, sends: Parts, recvs: Parts, dst: Buffer, src: Buffer

@@ -1,7 +1,4 @@
-"""c10d's option objects, built once each.
-
-With `asyncOp` off, NCCL works on the current stream and not on one of its own. Gloo ignores it.
-"""
+"""c10d's option objects, built once each."""
 
 from functools import cache
 from typing import Any
@@ -21,7 +18,6 @@ REDUCE_OPS = {
 @cache
 def options(call: str, reduction: str | None = None, root: int | None = None) -> Any:
     built = getattr(c10d, f"{call}Options")()
-    built.asyncOp = False
     if reduction is not None:
         built.reduceOp = REDUCE_OPS[reduction]
     if root is not None:

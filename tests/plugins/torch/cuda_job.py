@@ -18,7 +18,7 @@ from standin import cuda_torch
 def run(function, n, *args, variables=None, silent=False):
     env = cuda_torch.env(kernels=True, silent=silent) | {"GLOO_SOCKET_IFNAME": "lo"}
     env |= variables or {}
-    return ranks.run(function, n, *args, env=env, within=cuda_torch.WITHIN, deadline=70)
+    return ranks.run(function, n, *args, env=env, within=cuda_torch.WITHIN, deadline=180)
 
 
 @cache

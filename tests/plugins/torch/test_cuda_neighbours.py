@@ -1,8 +1,10 @@
 """torch-nccl beside torch.distributed's own NCCL groups."""
 
+import mmap
 import os
 import pickle
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,9 +36,12 @@ def both_reduce(comm, dist):
 @case
 def the_flight_recorder_dumps_on_demand(comm, dist):
     """It must hold the program's calls, and none of anycomm's."""
+    import torch
+
     values(comm.all_gather(gpu([1])))
     dist.broadcast(x := gpu([1]), 0)
     values(x)
+    torch._C._distributed_c10d._dump_nccl_trace()  # the first dump imports much of torch
     pipe, dump = folder() / f"pipe{comm.rank}.pipe", folder() / f"dump{comm.rank}"
     eventually(pipe.exists)
     writer = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
@@ -102,7 +107,19 @@ def object_baselines_run(comm, dist):
 @case
 def the_environment_is_left_alone(comm, dist):
     found = {name for name in os.environ if name.startswith("TORCH_NCCL")}
-    assert found == {"TORCH_NCCL_DEBUG_INFO_PIPE_FILE"}
+    assert found == {"TORCH_NCCL_DEBUG_INFO_PIPE_FILE", "TORCH_NCCL_ENABLE_MONITORING"}
+    assert os.environ["TORCH_NCCL_ENABLE_MONITORING"] == "1"
+
+
+@case
+def torch_knows_the_baselines_variables(comm, dist):
+    import torch
+
+    from anycomm_torch._nccl import _VARIABLES
+
+    library = Path(torch.__file__).with_name("lib") / "libtorch_cuda.so"
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as binary:
+        assert [name for name in _VARIABLES if binary.find(name.encode()) < 0] == []
 
 
 @case
@@ -115,7 +132,7 @@ def split_group_works(comm, dist):
 def job(first):
     os.environ["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] = str(folder() / "pipe")
     os.environ["TORCH_FR_DUMP_TEMP_FILE"] = str(folder() / "dump")
-    os.environ["TORCH_INCLUDE_STACK_TRACE"] = "0"  # which takes seconds
+    os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "1"
     if first == "torch":
         dist = cuda_job.start_torch()
     with cuda_job.start() as comm:

@@ -247,7 +247,8 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
                                      unsigned long long* capture, cudaGraph_t* graph,
                                      const cudaGraphNode_t** nodes, const cudaGraphEdgeData**,
                                      size_t* count) {
-  return result(make_context() ?: cuStreamGetCaptureInfo_v2(stream, status, capture, graph, nodes, count));
+  if (int failed = make_context()) return result(failed);
+  return result(cuStreamGetCaptureInfo_v2(stream, status, capture, graph, nodes, count));
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
