@@ -39,7 +39,7 @@ def nccl_fails():
 
 
 def test_an_error_in_nccl_is_raised_and_the_program_goes_on():
-    variables = {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}  # torch then ends a process that fails
+    variables = {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}  # it turns torch's error handler on
     outcomes = cuda_job.run(nccl_fails, 2, variables=variables, silent=True)
     assert [(outcome.status, outcome.value) for outcome in outcomes] == [
         (0, (anycomm.RemoteError, [2])),
