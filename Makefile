@@ -5,7 +5,7 @@ WORKERS ?= 3
 ARGS ?=
 
 COMPILED := $(wildcard include/* $(foreach end,pyx pxd h,src/*/*/*.$(end) plugins/*/*/*.$(end)) \
-	plugins/shm/*/[!_]*.c plugins/torch/*/_arrays.py plugins/paddle/*/_arrays.py)
+	plugins/*/*/[!_]*.c plugins/*/*/_arrays.py)
 BUILD_TOOLS := "setuptools>=77" "Cython>=3.0.11"
 DEV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 DEMO := PATH="$(CURDIR)/.venv-demo/bin:$$PATH"

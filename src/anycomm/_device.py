@@ -8,20 +8,20 @@ from typing import final
 class Device(str):
     """`"cpu"` or `"kind:N"`: a string, with its two parts as attributes."""
 
-    __slots__ = ()
+    __slots__ = ("index", "kind")  # not properties: adapters read them in every call
+    kind: str
+    index: int  # type: ignore[assignment]
 
     def __new__(cls, text: str) -> "Device":
         if not re.fullmatch(r"cpu|(?!cpu:)[a-z][a-z0-9_]*:\d+", text):
             raise ValueError(f"a device is 'cpu' or 'kind:N', such as 'cuda:0'; got {text!r}")
-        return super().__new__(cls, text)
+        device = super().__new__(cls, text)
+        device.kind, _, index = str(text).partition(":")
+        device.index = int(index or 0)
+        return device
 
-    @property
-    def kind(self) -> str:
-        return self.partition(":")[0]
-
-    @property
-    def index(self) -> int:  # type: ignore[override]
-        return int(self.partition(":")[2] or 0)
+    def __reduce__(self) -> tuple[type["Device"], tuple[str]]:
+        return Device, (str(self),)
 
 
 CPU = Device("cpu")

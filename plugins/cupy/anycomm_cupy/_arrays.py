@@ -14,18 +14,20 @@ from anycomm.plugin import Buffer, Device
 from anycomm_cupy._cuda import on_device
 from anycomm_nccl.arrays import CudaArrays, Relaxed
 
+_get_current_stream = cupy.cuda.get_current_stream
 _UFUNCS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 
 
 class _Stream(int):
     """A stream handle that keeps its Stream object, and so the stream, alive during a call."""
 
-    owner: object
+    owner: object = None
 
 
 class CupyArrays(CudaArrays):
     def __init__(self) -> None:
         self._no_kernel: set[tuple[str, str]] = set()
+        self._latest = _Stream()
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Any:
         if device.kind != "cuda":
@@ -35,7 +37,7 @@ class CupyArrays(CudaArrays):
 
     def export(self, array: Any) -> Any:
         # CuPy's DLPack divides strides as unsigned numbers, which garbles the negative ones.
-        return array if array.flags.c_contiguous or min(array.strides) >= 0 else None
+        return array if array._c_contiguous or min(array.strides) >= 0 else None
 
     def assign(self, dst: Any, src: Any) -> None:
         with on_device(dst.data.device_id):
@@ -57,11 +59,10 @@ class CupyArrays(CudaArrays):
         runtime.setDevice(device.index)
 
     def current_stream(self, device: Device) -> int:
-        stream = cupy.cuda.get_current_stream(device.index)
-        if not stream.ptr:
-            return 0
-        handle = _Stream(stream.ptr)
-        handle.owner = stream
+        stream, handle = _get_current_stream(device.index), self._latest
+        if stream is not handle.owner:
+            handle = _Stream(stream.ptr)
+            handle.owner, self._latest = stream, handle
         return handle
 
     @contextmanager

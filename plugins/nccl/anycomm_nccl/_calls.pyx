@@ -80,9 +80,10 @@ cdef class Calls:
     cdef object reducing(self, Kind kind, x, out, reduction, int root, stream):
         # NCCL counts the result's elements, and ignores the result's address off the root.
         result = x if out is None else out
+        cdef void *source = address_of(x)
         return self.collective(
-            kind, address_of(x), address_of(result), result.count, type_codes[x.dtype],
-            reduction_codes[reduction], root, stream,
+            kind, source, source if result is x else address_of(result), result.count,
+            type_codes[x.dtype], reduction_codes[reduction], root, stream,
         )
 
     def post(self, sends, recvs, stream):

@@ -14,6 +14,8 @@ cdef class Mark:
     cdef readonly bint finished
     cdef bint listed  # in `pending`
 
+    cpdef bint passed(self) except -1
+
 
 @cython.final
 cdef class NcclStreams:
@@ -32,4 +34,4 @@ cdef class NcclStreams:
     cdef uint64_t submit(self, Command *command, bint may_connect) except? 0
     cdef object launch(self, Command *command, bint may_connect)
     cpdef Mark mark(self, stream)
-    cdef int poll(self, Mark mark) except -1
+    cdef int ask(self, list marks) except -1

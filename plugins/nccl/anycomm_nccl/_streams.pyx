@@ -12,17 +12,17 @@ from posix.unistd cimport usleep
 from anycomm_nccl._cuda cimport Gpu, check, fill, gpu
 from anycomm_nccl.channel cimport (
     AWAIT, INIT, RECORD, Command, Slot, channel_abort, channel_await, channel_defer,
-    channel_destroy, channel_init, channel_join_graph, channel_launcher, channel_poll_error,
+    channel_destroy, channel_init, channel_join_graph, channel_launcher, channel_query,
     channel_run, channel_start_thread, channel_stop, channel_watchdog, slot_set_deadline,
 )
-from anycomm_nccl.libraries cimport CUDA_NOT_READY, Nccl, UniqueId, query_relaxed
+from anycomm_nccl.libraries cimport Nccl, UniqueId
 
 import os
 
 cdef enum:
     PER_THREAD_STREAM = 2
     FIRST_WITH_REVOKE = 22807
-    POLLED_AT_ONCE = 256
+    POLLED_AT_ONCE = 1024
     THREADS_MILLISECONDS = 4000  # one that NCCL keeps for longer is left behind
 
 FUNCTIONS = """
@@ -99,7 +99,12 @@ cdef class Mark:
 
     def done(self):
         if not self.finished:
-            self.streams.poll(self)
+            self.streams.ask([self, *self.streams.pending[:POLLED_AT_ONCE]])
+        return self.passed()
+
+    cpdef bint passed(self) except -1:
+        if not self.finished:
+            self.streams.check()
         return self.finished
 
     def recording(self):
@@ -252,25 +257,20 @@ cdef class NcclStreams:
         if self.submit(&command, False):
             self.awaited.append(start)
 
-    cdef int poll(self, Mark mark) except -1:
-        """If it has been passed, ask about the others too, to give the GIL up only once."""
-        cdef list marks = [mark, *self.pending[:POLLED_AT_ONCE]]
+    def poll(self):
+        if self.pending:
+            self.ask(self.pending[:POLLED_AT_ONCE])
+
+    cdef int ask(self, list marks) except -1:
+        """Find how many of the marks, in order, have been passed. `check` tells of any error."""
         cdef Slot *slots[POLLED_AT_ONCE + 1]
-        cdef Py_ssize_t count = len(marks), passed = 0, index
-        cdef int status = 0
+        cdef Py_ssize_t count = len(marks), index
+        cdef Mark mark
         for index in range(count):
             slots[index] = (<Mark>marks[index]).slot
         with nogil:
-            while passed < count and slots[passed].turn <= self.channel.launched:
-                status = query_relaxed(self.channel.cuda, slots[passed].event)
-                if status:
-                    break
-                passed += 1
-            channel_poll_error(&self.channel)  # afterwards: a kernel also ends when it gives up
-        if not self.check():
-            return 0
-        check(0 if status == CUDA_NOT_READY else status)
-        for mark in marks[:passed]:
+            count = channel_query(&self.channel, slots, count)
+        for mark in marks[:count]:
             mark.finished, mark.slot.ticks_left = True, 0
         index = 0
         while index < len(self.pending) and (<Mark>self.pending[index]).finished:

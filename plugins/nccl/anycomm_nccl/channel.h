@@ -74,7 +74,7 @@ void *channel_launcher(void *channel);
 void channel_run(Channel *, const Command *); /* on this thread; a failure sets `failed` */
 uint64_t channel_defer(Channel *, const Command *); /* gives its turn; 0 if out of memory */
 void channel_await(Channel *, uint64_t turn, double seconds);
-void channel_poll_error(Channel *);
+size_t channel_query(Channel *, Slot **, size_t count); /* how many, from the first, are passed */
 int channel_join_graph(Channel *, void *graph); /* gives a CUDA status */
 void channel_stop(Channel *);
 void channel_destroy(Channel *); /* once it has stopped, with no thread inside */

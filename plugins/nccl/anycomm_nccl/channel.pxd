@@ -51,7 +51,7 @@ cdef extern from "channel.h" nogil:
     void channel_run(Channel *, const Command *)
     uint64_t channel_defer(Channel *, const Command *)
     void channel_await(Channel *, uint64_t turn, double seconds)
-    void channel_poll_error(Channel *)
+    size_t channel_query(Channel *, Slot **, size_t count)
     int channel_join_graph(Channel *, void *graph)
     void channel_stop(Channel *)
     void channel_abort(Channel *)

@@ -118,13 +118,24 @@ void channel_run(Channel *channel, const Command *command) {
     leave_context(cuda, before);
 }
 
-void channel_poll_error(Channel *channel) {
+static void poll_error(Channel *channel) {
     int status = 0;
     /* While a non-blocking call is in progress, only its own thread may ask. */
     if (!channel->comm || channel->launched < channel->deferred || !enter(channel)) return;
     int asked = channel->nccl->async_error(channel->comm, &status);
     check_nccl(channel, asked ? asked : status);
     channel->inside--;
+}
+
+size_t channel_query(Channel *channel, Slot **slots, size_t count) {
+    size_t passed = 0;
+    int status = 0;
+    while (passed < count && slots[passed]->turn <= channel->launched &&
+           !(status = query_relaxed(channel->cuda, slots[passed]->event)))
+        passed++;
+    if (status != CUDA_NOT_READY) check_cuda(channel, status);
+    poll_error(channel); /* afterwards: a kernel also ends when it gives up */
+    return channel->aborting || channel->failed ? 0 : passed;
 }
 
 static void leave_graph(void *channel) { ((Channel *)channel)->graphs--; }

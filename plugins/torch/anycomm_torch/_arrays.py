@@ -126,7 +126,7 @@ class TorchArrays(CudaArrays):
         torch.cuda.set_device(device.index)
 
     def current_stream(self, device: Device) -> int:
-        stream: int = torch._C._cuda_getCurrentRawStream(int(device[5:]))
+        stream: int = torch._C._cuda_getCurrentRawStream(device.index)
         return stream
 
     def using(self, device: Device, stream: int) -> AbstractContextManager[object]:

@@ -33,6 +33,8 @@ class AdapterMark:
         self.finished = not self._waiting
         return self.finished
 
+    passed = done
+
     def recording(self) -> None:
         return None
 
@@ -71,6 +73,9 @@ class AdapterMarker:
 
     def track(self, handle: Handle) -> None:
         self._handles.append(handle)
+
+    def poll(self) -> None:
+        """Its marks ask for themselves."""
 
     def launching(self) -> None:
         return None

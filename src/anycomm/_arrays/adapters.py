@@ -61,10 +61,11 @@ def _classify(array_type: type) -> ArrayKind:
         inherited = getattr(type(adapter), method) is getattr(ArrayAdapter, method)
         return None if inherited else getattr(adapter, method)
 
-    memory = next((kind for kind in info.memory if kind != "cpu"), None)
     export, written, as_strided = map(override, ("export", "written", "as_strided"))
     unclaimed = info is _NUMPY and array_type is not np.ndarray
-    return ArrayKind(array_type, info.name, adapter, memory, export, written, as_strided, unclaimed)
+    return ArrayKind(
+        array_type, info.name, adapter, info.memory, export, written, as_strided, unclaimed
+    )
 
 
 classify_with(_classify)

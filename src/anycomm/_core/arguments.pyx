@@ -107,7 +107,7 @@ cdef inline View checked_view(object array, object name, object device):
         if is_interruption(error):
             raise
         raise TypeError(f"{name}: {error}") from None
-    if view.device is not CPU and device is not CPU and view.device != device:
+    if view.device is not CPU and device is not CPU and view.device is not device:
         raise ValueError(
             f"{name} is on {view.device}, but this communicator is on {device}; move it there"
         )

@@ -88,7 +88,9 @@ cdef class BackgroundChecker(Checker):
         return PENDING if self.backlogged else CLEARED
 
     cdef int collective(self, Call call, bint must_meet) except -1:
-        kind = None if self.connected is None else (call.op, call.root)
+        kind = None
+        if self.connected is not None:
+            kind = call.op if call.root < 0 else (call.op, call.root)
         if must_meet or self.holds_collectives or (kind is not None and kind not in self.connected):
             if self.hold(call) == PENDING:
                 return PENDING

@@ -101,6 +101,7 @@ cdef class Executor(Advanceable):
     cdef list queues               # every queue that is not empty, and a few that are
     cdef list unqueued             # calls in plain Python
     cdef Path path                 # of the latest call
+    cdef unsigned enqueued, enqueued_at_look  # counts of the calls that were left to a stream
     cdef Request spare_collective, spare_messages  # of the latest blocking calls, to use again
     cdef bint sleeping             # the holder of the lock is asleep on a handle
     cdef double contended_until    # until then no thread sleeps with the lock
@@ -113,6 +114,7 @@ cdef class Executor(Advanceable):
     cdef int submit(self, Request request) except -1
     cdef int advance(self, Request focus, bint everything) except -1
     cdef int advance_queues(self) except -1
+    cdef int poll_streams(self) except -1
     cdef int wait(self, Request request, Phase until, tuple others=*) except -1
     cdef int keep_waiting(self, Request request, Phase until, tuple others) except -1
     cdef int back_off(self, Request request, bint alone, double now, double idle) except -1

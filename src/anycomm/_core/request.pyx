@@ -24,7 +24,7 @@ from anycomm._core.steps cimport (
     CANNOT_SLEEP, FINISHED, UNFINISHED, CompiledHandle, Steps, innermost, poll,
 )
 from anycomm._core.streams cimport StreamUse
-from anycomm._core.view cimport View
+from anycomm._core.view cimport View, interned
 
 from anycomm._core.work import Work
 from anycomm._device import CPU as _CPU
@@ -36,6 +36,7 @@ cdef double SPIN_SECONDS = 5e-6
 cdef double CONTENDED_SECONDS = 10
 cdef enum:
     IDLE_QUEUES = 8  # so many may stay listed while empty
+    CALLS_BETWEEN_POLLS = 32
 
 
 cdef class Request:
@@ -57,6 +58,7 @@ cdef class Request:
         """Whether the work is complete, without blocking. Raises if it has failed."""
         if self.phase != DONE:
             self.since = self.since or running_time(clock_now())
+            self.executor.poll_streams()
             self.executor.advance(self, True)
         if self.phase != DONE:
             self.executor.look(self, clock_now())
@@ -79,7 +81,10 @@ cdef class Request:
         self.executor.health.running = <void *>self
         while self.phase != DONE:
             if self.handle is not None:
-                state = poll(self.handle)
+                if self.phase == ENQUEUED and not self.waiters:
+                    state = POLL_DONE if self.handle.passed() else POLL_IDLE
+                else:
+                    state = poll(self.handle)
                 if state != POLL_DONE:
                     moved |= state == POLL_MOVED
                     break
@@ -313,7 +318,7 @@ cdef class Executor(Advanceable):
     ):
         """`device_staging` takes what `staging_for` does, for a call that needs a device."""
         self.message_driver, self.collective_driver, self.checker = messages, collectives, checker
-        self.device, self.device_staging = CPU if device == CPU else device, device_staging
+        self.device, self.device_staging = interned(device), device_staging
 
     # Starting a request
 
@@ -352,6 +357,12 @@ cdef class Executor(Advanceable):
             return request
         self.wait(request, ENQUEUED)
         request.blocking = False
+        if request.phase == ENQUEUED:
+            # While calls follow each other, the progress thread never finds the lock free.
+            self.enqueued += 1
+            if not self.enqueued % CALLS_BETWEEN_POLLS:
+                self.poll_streams()
+                self.advance(None, True)
         result, request.result = request.result, None
         return result
 
@@ -414,11 +425,23 @@ cdef class Executor(Advanceable):
                 moved |= queue.advance()
         return moved
 
+    cdef int poll_streams(self) except -1:
+        """Without the lock: a poll gives up the GIL, and callers would wait for its return."""
+        cdef Driver driver
+        if self.stream_queues:
+            for driver in (self.message_driver, self.collective_driver):
+                if driver.streams is not None:
+                    driver.streams.marker.poll()
+        return 0
+
     cdef int advance_unattended(self, bint check) except -1:
         cdef Request request
         cdef bint raised = self.health.raised
         cdef double now
         try:
+            if check or self.enqueued == self.enqueued_at_look:  # else the caller is polling
+                self.poll_streams()
+            self.enqueued_at_look = self.enqueued
             moved = self.advance(None, True)
             if check:
                 now = clock_now()

@@ -1,12 +1,12 @@
 """Gives a backend contiguous buffers for host arrays. `_arrays` extends both classes to devices."""
 
+cimport cython
+
 from anycomm._core.buffer cimport UINT8, Buffer, allocate, copy
 from anycomm._core.streams cimport Streams
 from anycomm._core.view cimport View, pack, unpack
 
-from anycomm._device import CPU as _CPU
-
-cdef object CPU = _CPU
+from anycomm._device import CPU
 
 
 cdef class Memory:
@@ -42,6 +42,7 @@ cdef class Memory:
 HOST_MEMORY = Memory()
 
 
+@cython.freelist(16)
 cdef class Staging:
     """One call's copies of its arrays.
 
@@ -50,13 +51,14 @@ cdef class Staging:
     """
 
     def __cinit__(self):
-        self.memory, self.loads, self.stores = HOST_MEMORY, [], []
+        self.memory = HOST_MEMORY
 
     cpdef Buffer source(self, View view):
         """Where the backend reads the array."""
         if view.contiguous:
             return view.as_buffer(UINT8)
         cdef Buffer data = allocate(view.nbytes)
+        self.loads = self.loads or []
         self.loads.append((view, data))
         return data
 
@@ -65,6 +67,7 @@ cdef class Staging:
         if view.contiguous:
             return view.as_buffer(UINT8)
         cdef Buffer data = Staging.source(self, view) if keep else allocate(view.nbytes)
+        self.stores = self.stores or []
         self.stores.append((view, data))
         return data
 
@@ -90,10 +93,11 @@ cdef Staging in_place_on(Streams streams, list views, bint aside, blocker):
     for view in views:
         if (
             not view.contiguous or view.stands_in or view.kind.adapter is not adapter
-            or view.device is CPU or view.device != streams.device
+            or view.device is not streams.device
         ):
             return None
     cdef Staging staging = Staging.__new__(Staging)
-    staging.use, staging.memory = streams.use(adapter, aside, blocker), Memory.__new__(Memory)
-    staging.memory.device, staging.memory.stream = streams.device, staging.use.stream
+    staging.use, staging.memory = streams.use(adapter, aside, blocker), <Memory>streams.memory
+    if staging.memory is None or staging.memory.stream is not staging.use.stream:
+        streams.memory = staging.memory = Memory(streams.device, staging.use.stream)
     return staging

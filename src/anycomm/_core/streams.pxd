@@ -12,6 +12,7 @@ cdef class Streams:
     cdef readonly bint supervised
     # Written by any calling thread, under the GIL.
     cdef StreamUse latest      # of the asynchronous calls
+    cdef object memory         # of the latest call that needed no copies
     cdef public Call captured  # the latest call to go into a graph
 
     cpdef StreamUse use(self, adapter, bint aside, blocker)

@@ -13,6 +13,8 @@ class Mark(Event, Protocol):
     @property
     def expired(self) -> bool:
         """Whether the backend was aborted at this mark's deadline."""
+    def passed(self) -> bool:
+        """As `done`, but it may go by the marker's latest `poll`."""
     def recording(self) -> Handle | None:
         """What to wait for before `order`, if it has yet to reach its stream."""
     def set_deadline(self, seconds: float) -> None: ...
@@ -28,6 +30,8 @@ class Marker(Protocol):
     def fork(self, stream: int) -> None:
         """Make the channel's own stream wait for this one."""
     def mark(self, stream: int) -> Mark: ...
+    def poll(self) -> None:
+        """Ask the device about the marks that have deadlines. It needs no lock."""
     def track(self, handle: Handle) -> Handle | None:
         """Take a handle of the backend's, and give what the host must still wait for."""
     def launching(self) -> Handle | None:

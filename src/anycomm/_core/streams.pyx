@@ -8,6 +8,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from anycomm._core.call_log cimport Call
+from anycomm._core.view cimport interned
 
 
 cpdef object capture_error(blocker):
@@ -27,7 +28,7 @@ cdef class Streams:
 
     def __init__(self, marker, adapter, device, bint supervised):
         self.marker, self.adapter = marker, adapter
-        self.device, self.supervised = device, supervised
+        self.device, self.supervised = interned(device), supervised
 
     cpdef StreamUse use(self, adapter, bint aside, blocker):
         """Place a call on arrays of `adapter`. `blocker` names it, if it waits for the device."""

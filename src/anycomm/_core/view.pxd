@@ -26,6 +26,8 @@ cdef class ArrayKind:
     cdef readonly object name, adapter, memory
     cdef object export, written, as_strided
     cdef void *exchange
+    cdef dict devices  # by index
+    cdef bint device_only  # its framework has no arrays on the host
     cdef bint unclaimed  # it is no ndarray itself, and no plugin answers for what it means
     cdef bint ask_before_writing  # another of its interfaces may call it read-only
 
@@ -51,6 +53,7 @@ cdef class View:
     cdef void describe(self, Array *found) noexcept
 
 
+cpdef object interned(device)
 cpdef ArrayKind kind_of(object array)
 cdef bint describe_plain(object array, Array *found) noexcept
 cdef View read(object array)

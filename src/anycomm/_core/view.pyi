@@ -15,7 +15,7 @@ class ArrayKind:
         array_type: type,
         name: str,
         adapter: ArrayAdapter,
-        memory: str | None,
+        memories: tuple[str, ...],
         export: Callable[[Any], Any] | None,
         written: Callable[[Any], None] | None,
         as_strided: Callable[[Any, tuple[int, ...], tuple[int, ...]], Any] | None,

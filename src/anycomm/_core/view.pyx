@@ -44,7 +44,7 @@ for _letter in "?bBhHiIlLqQefdFD":
 
 # Caches. Any thread may fill them, under the GIL.
 cdef dict kinds = {}
-cdef dict devices = {}
+cdef dict devices = {CPU: CPU}
 cdef list numpy_dtypes = [None] * DTYPE_COUNT
 cdef object classify = None
 cdef ArrayKind NDARRAY = None
@@ -54,8 +54,10 @@ cdef ArrayKind NDARRAY = None
 cdef class ArrayKind:
     """How to read one array type. A method that its adapter doesn't override is None here."""
 
-    def __init__(self, array_type, name, adapter, memory, export, written, as_strided, unclaimed):
-        self.name, self.adapter, self.memory = name, adapter, memory
+    def __init__(self, array_type, name, adapter, memories, export, written, as_strided, unclaimed):
+        self.name, self.adapter, self.devices = name, adapter, {}
+        self.memory = next((kind for kind in memories if kind != "cpu"), None)
+        self.device_only = "cpu" not in memories and hasattr(array_type, "__dlpack__")
         self.export, self.written, self.as_strided = export, written, as_strided
         self.unclaimed = unclaimed
         capsule = getattr(array_type, "__dlpack_c_exchange_api__", None)
@@ -68,6 +70,11 @@ cdef class ArrayKind:
         # hears of every write can refuse one itself.
         fast = self.exchange != NULL and written is not None
         self.ask_before_writing = not fast and has_own_interfaces(array_type)
+
+
+cpdef object interned(device):
+    """The one object for a device, so that devices can be compared by identity."""
+    return devices.setdefault(device, device)
 
 
 def classify_with(function):
@@ -191,8 +198,10 @@ cdef View read(object array):
     elif exporter.exchange != NULL:
         (<DLExchange *>exporter.exchange).describe(<void *>exported, &tensor)
         read_tensor(view, &tensor)
+    elif exporter.device_only:
+        read_capsule(view, exported, False)
     elif hasattr(exported, "__dlpack__"):
-        read_capsule(view, exported)
+        read_capsule(view, exported, is_on_host(exported))
     else:
         read_buffer(view, exported)
     if kind.unclaimed:
@@ -237,6 +246,9 @@ cdef inline bint on_host(int device_type) noexcept:
 
 
 cdef object device_of(ArrayKind kind, int device_type, int index, object array):
+    device = kind.devices.get(index)
+    if device is not None:
+        return device
     if kind.memory is None:
         raise TypeError(
             f"no plugin handles device arrays of type {type(array).__name__}; "
@@ -244,10 +256,8 @@ cdef object device_of(ArrayKind kind, int device_type, int index, object array):
         )
     if device_type == DL_ROCM and kind.memory == "cuda":
         buffer.CUDA_TYPE = DL_ROCM
-    key = kind.memory, index
-    if key not in devices:
-        devices[key] = Device(f"{kind.memory}:{index}")
-    return devices[key]
+    kind.devices[index] = device = interned(Device(f"{kind.memory}:{index}"))
+    return device
 
 
 cdef inline int read_ndarray(View view, cnp.ndarray array) except -1:
@@ -284,19 +294,25 @@ cdef int read_buffer(View view, object array) except -1:
     return 0
 
 
-cdef int read_capsule(View view, object array) except -1:
-    cdef DLVersioned *versioned
+cdef bint is_on_host(object array) except -1:
     locate = getattr(array, "__dlpack_device__", None)
     if locate is None:
         raise TypeError(
             f"this {type(array).__name__} is on no device; if it is being traced, as by jax.jit, "
             "make the call outside the traced function"
         )
-    options = {} if on_host(locate()[0]) else {"stream": -1}
+    return on_host(locate()[0])
+
+
+cdef int read_capsule(View view, object array, bint here) except -1:
+    cdef DLVersioned *versioned
     try:
-        capsule = array.__dlpack__(max_version=(1, 0), **options)
+        if here:
+            capsule = array.__dlpack__(max_version=(1, 0))
+        else:
+            capsule = array.__dlpack__(max_version=(1, 0), stream=-1)
     except TypeError:
-        capsule = array.__dlpack__(**options)
+        capsule = array.__dlpack__() if here else array.__dlpack__(stream=-1)
     # The capsule is never marked as consumed, so its own destructor releases the tensor.
     view.owner = capsule, array
     if PyCapsule_IsValid(capsule, "dltensor_versioned"):
