@@ -29,8 +29,8 @@ class NcclBackend(Calls, Backend):
     """One NCCL communicator, called directly. A subclass sets `arrays`.
 
     The frameworks' own groups won't do. torch's first takes the place of the program's default
-    group, for its flight recorder and for `split_group`; Paddle's can't be interrupted; and both
-    reduce only in place.
+    group, for its flight recorder and, up to 2.13, for `split_group`; Paddle's can't be
+    interrupted; and both reduce only in place.
 
     `split` is inherited, and starts from a new id: ncclCommSplit can deadlock while the parent
     has work in flight.

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anycomm.plugin import Bootstrap, Buffer, Device, Handle
-from anycomm_torch._arrays import tensor_of
-from anycomm_torch._group import NO_TIMEOUT, GroupBackend, reduction_dtype
-from anycomm_torch._options import options
+from anycomm.plugin import Backend, Bootstrap, Buffer, Device, Transfer
+from anycomm_torch._arrays import SIGNED, tensor_of
+from anycomm_torch._baseline import REDUCIBLE, array_call, as_process_group, object_call
+from anycomm_torch._options import NO_TIMEOUT, options
 from anycomm_torch._store import BootstrapStore
 
 _UNUSED_TAG = 2
@@ -23,8 +23,11 @@ _FEW_RANKS, _FEW_BYTES = 8, 64 << 10
 _GRACE = 1.0
 """The seconds that `abort` gives other threads to leave the library."""
 
+Parts = Sequence[tuple[Any, int]]
+"""Tensors, each with its peer."""
 
-class Gloo(GroupBackend):
+
+class Gloo(Backend):
     """Leaves reduce and reduce_scatter to the core's algorithms.
 
     Gloo's reduce overwrites the other ranks' inputs, and its reduce_scatter is an all_reduce of a
@@ -32,11 +35,18 @@ class Gloo(GroupBackend):
     """
 
     blocking = True
-    _kind = "GLOO"
+    arrays = "torch"
 
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
-        self._threads_in_library: list[None] = []  # an entry for each thread that is in the library
         super().__init__(rank, size, device, bootstrap)
+        self._threads_in_library: list[None] = []  # an entry for each thread that is in the library
+        # Each rank starts with its neighbour, so that no rank is everyone's first peer.
+        self._peers = [(rank + step) % size for step in range(1, size)]
+        self._group: Any = None
+        if size > 1:
+            self._store = BootstrapStore(bootstrap)
+            with self._store.connecting():
+                self._group = self._connect(self._store, bootstrap)
 
     def _connect(self, store: BootstrapStore, bootstrap: Bootstrap) -> Any:
         gloo = dist.ProcessGroupGloo
@@ -51,52 +61,111 @@ class Gloo(GroupBackend):
         ]
         return gloo(store, self.rank, self.size, settings)
 
-    def _run(self, stream: int, start: Callable[..., Sequence[Any]], *args: Any) -> Handle | None:
+    def _run(self, start: Callable[..., Sequence[Any]], *args: Any) -> None:
         self._threads_in_library.append(None)
         try:
             for work in start(*args):
                 work.wait()
         finally:
             self._threads_in_library.pop()
-        return None
 
     def expect(self, buffer: Buffer, peer: int) -> Callable[[], object]:
         works = self._transfer((), [(tensor_of(buffer), peer)], 0)
-        return partial(self._run, 0, list, works)
+        return partial(self._run, list, works)
 
-    def _copy(self, dst: Buffer, src: Buffer) -> None:
-        ctypes.memmove(dst.address, src.address, src.nbytes)  # torch would wake its thread pool
+    def _transfer(self, sends: Parts, recvs: Parts, tag: int = 1) -> Sequence[Any]:
+        group = self._group
+        # Receives first: Gloo holds a message back until its receive has been announced.
+        works = [group.recv([tensor], peer, tag) for tensor, peer in recvs]
+        return works + [group.send([tensor], peer, tag) for tensor, peer in sends]
+
+    def _rows(self, buffer: Buffer) -> Parts:
+        return [(tensor_of(self._row(buffer, peer)), peer) for peer in self._peers]
+
+    def _row(self, buffer: Buffer, rank: int) -> Buffer:
+        step = buffer.nbytes // self.size
+        return buffer[rank * step : (rank + 1) * step]
+
+    def post(self, sends: Sequence[Transfer], recvs: Sequence[Transfer], stream: int) -> None:
+        outgoing = [(tensor_of(buffer), peer) for buffer, peer in sends]
+        incoming = [(tensor_of(buffer), peer) for buffer, peer in recvs]
+        return self._run(self._transfer, outgoing, incoming, 0)
 
     def supports(self, op: str, dtype: str, reduction: str | None, nbytes: int) -> bool:
+        if reduction in ("sum", "prod"):
+            dtype = SIGNED.get(dtype, dtype)
         # Not every torch has avg on Gloo.
-        return reduction != "avg" and super().supports(op, dtype, reduction, nbytes)
+        return reduction is None or (
+            op == "all_reduce" and reduction != "avg" and dtype in REDUCIBLE
+        )
 
-    def barrier(self, stream: int, block: bool) -> Handle | None:
-        return self._run(stream, lambda: [self._group.barrier(options("Barrier"))])
+    # These three are batches of transfers, straight into `out`. Gloo's own copy the data more often
+    # and hand each call to another thread.
 
-    def all_gather(self, x: Buffer, out: Buffer, stream: int, block: bool) -> Handle | None:
+    def _transfer_and_copy(
+        self, sends: Parts, recvs: Parts, dst: Buffer, src: Buffer
+    ) -> Sequence[Any]:
+        """Start the transfers, and copy this rank's own part while they are in flight."""
+        works = self._transfer(sends, recvs)
+        if dst.address != src.address:
+            ctypes.memmove(dst.address, src.address, src.nbytes)  # torch would wake its thread pool
+        return works
+
+    def all_to_all(self, x: Buffer, out: Buffer, stream: int, block: bool) -> None:
+        own = self._row(out, self.rank), self._row(x, self.rank)
+        return self._run(self._transfer_and_copy, self._rows(x), self._rows(out), *own)
+
+    def gather(self, x: Buffer, out: Buffer | None, root: int, stream: int, block: bool) -> None:
+        if out is None:
+            return self._run(self._transfer, [(tensor_of(x), root)], ())
+        return self._run(self._transfer_and_copy, (), self._rows(out), self._row(out, root), x)
+
+    def scatter(self, x: Buffer | None, out: Buffer, root: int, stream: int, block: bool) -> None:
+        if x is None:
+            return self._run(self._transfer, (), [(tensor_of(out), root)])
+        return self._run(self._transfer_and_copy, self._rows(x), (), out, self._row(x, root))
+
+    def broadcast(self, x: Buffer, root: int, stream: int, block: bool) -> None:
+        how = options("Broadcast", None, root)
+        return self._run(lambda: [self._group.broadcast([tensor_of(x)], how)])
+
+    def barrier(self, stream: int, block: bool) -> None:
+        return self._run(lambda: [self._group.barrier(options("Barrier"))])
+
+    def all_gather(self, x: Buffer, out: Buffer, stream: int, block: bool) -> None:
         # Gloo's own gathers into a new buffer and copies out of it, at a third of the speed.
         mine = tensor_of(x)
         sends = [(mine, peer) for peer in self._peers]
         return self._run(
-            stream, self._transfer_and_copy, sends, self._rows(out), self._row(out, self.rank), x
+            self._transfer_and_copy, sends, self._rows(out), self._row(out, self.rank), x
         )
 
-    def all_reduce(
-        self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool
-    ) -> Handle | None:
+    def all_reduce(self, x: Buffer, out: Buffer, reduction: str, stream: int, block: bool) -> None:
+        dtype = SIGNED.get(x.dtype, x.dtype)
+        total = tensor_of(out, dtype)
         if reduction != "sum" or self.size > _FEW_RANKS or len(self._peers) * x.nbytes > _FEW_BYTES:
-            return super().all_reduce(x, out, reduction, stream, block)
+            if out.address != x.address:  # Gloo reduces only in place
+                total.copy_(tensor_of(x, dtype))
+            how = options("Allreduce", reduction)
+            return self._run(lambda: [self._group.allreduce([total], how)])
         # One exchange, where Gloo's ring takes two steps a rank, on another thread.
         memory = torch.empty(self.size * x.nbytes, dtype=torch.uint8, device="cpu")
         rows = Buffer(memory.data_ptr(), self.size * x.nbytes, owner=memory)
         self.all_gather(x, rows, stream, block)
-        dtype = reduction_dtype(x.dtype)
         first, *rest = (tensor_of(self._row(rows, rank), dtype) for rank in range(self.size))
-        total = tensor_of(out, dtype)
         for row in rest:  # in rank order, so that all get the same bits
             first = torch.add(first, row, out=total)
         return None
+
+    def baseline(
+        self, op: str, x: Any, out: Buffer | None, reduction: str, root: int
+    ) -> Callable[[], object] | None:
+        if self._group is None:
+            return None
+        group = as_process_group(self._group, "GLOO", self.device)
+        if op.endswith("_object"):
+            return object_call(group, op, x, root)
+        return array_call(group, op, x, out, reduction, root)
 
     def close(self) -> None:
         self._group = None  # its destructor joins the threads and closes the sockets

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from anycomm.plugin import Bootstrap, Buffer, Device
 from anycomm_nccl.backend import NcclBackend
 from anycomm_torch._baseline import array_call, as_process_group, object_call
-from anycomm_torch._group import NO_TIMEOUT
+from anycomm_torch._options import NO_TIMEOUT
 from anycomm_torch._store import BootstrapStore
 
 # A group reads these as it is built, so the program's own groups keep the program's values.

@@ -1,10 +1,14 @@
 """c10d's option objects, built once each."""
 
+from datetime import timedelta
 from functools import cache
 from typing import Any
 
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
+
+NO_TIMEOUT = timedelta(days=3650)
+"""The library's timeout. The core owns the deadlines."""
 
 REDUCE_OPS = {
     "sum": dist.ReduceOp.SUM,

@@ -13,7 +13,9 @@ def driver(status, gpus):
         pointer._obj.value = gpus
         return 0
 
-    return lambda name: SimpleNamespace(cuInit=lambda flags: status, cuDeviceGetCount=count)
+    return lambda name: SimpleNamespace(
+        cuInit=lambda flags: status, cuDeviceGetCount=count, cuDriverGetVersion=lambda pointer: 0
+    )
 
 
 def no_driver(name):
@@ -47,7 +49,7 @@ def test_cpu_build(folder):
     [
         (no_driver, "no NVIDIA driver"),
         (driver(803, 0), "CUDA error 803"),
-        (driver(100, 0), "no GPU is visible"),
+        (driver(100, 0), "finds no GPU"),
         (driver(0, 2), "None"),
     ],
 )

@@ -40,6 +40,7 @@ uintptr_t standin_stream_create(unsigned flags) {
   Lock lock = enter();
   touch(current_device());
   counter("streams")++;
+  state.serial |= 1;  // a real handle is a pointer, and torch takes an odd one for an index
   state.streams[++state.serial] = new Stream{current_device(), !(flags & 1)};
   return state.serial;
 }
