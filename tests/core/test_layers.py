@@ -21,7 +21,7 @@ def imports():
 
 def test_compiled_modules_import_only_downward():
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
-    [layers] = [each["layers"] for each in contracts["contracts"] if each["type"] == "layers"]
+    [layers] = [each["layers"] for each in contracts["contracts"] if "containers" in each]
     depth = {name: at for at, layer in enumerate(layers) for name in layer.split(" | ")}
     for module, names in imports().items():
         own = module.partition(".")[0]

@@ -21,7 +21,7 @@ def results(tmp_path, *words, backend="cupy-nccl", **options):
     return json.loads(file.read_text())["results"]
 
 
-@pytest.mark.parametrize("n", [2, 3])
+@pytest.mark.parametrize("n", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_conformance(tmp_path, n):
     found = results(tmp_path, "check", "-n", n, "--skip", f"strided.*={standin.NO_KERNEL}")
     skipped = [row for row in found if row["status"] != "passed"]

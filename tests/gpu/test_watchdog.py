@@ -102,6 +102,7 @@ def test_a_connection_that_nothing_wakes_is_left_behind():
     assert survivor("a new algorithm", "dies", 1, misses_revoke=True) == ("PeerLostError", (1,))
 
 
+@pytest.mark.slow
 def test_an_nccl_that_cannot_revoke_is_aborted():
     assert survivor("its own wait", "dies", nccl_version=22707) == ("PeerLostError", (1,))
 

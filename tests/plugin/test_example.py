@@ -24,7 +24,7 @@ def succeeds(argv, env):
     return done.stdout
 
 
-@pytest.mark.parametrize("n", [2, 3])
+@pytest.mark.parametrize("n", [pytest.param(2, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("launcher", ["self", "mpirun"])
 def test_it_conforms(env, tmp_path, launcher, n):
     check = [*ANYCOMM, "check", "--backend", "zmq", "--array", "numpy", "--json", tmp_path / "out"]

@@ -188,8 +188,9 @@ cdef class Request:
         cdef double limit = self.limit or self.executor.health.timeout
         if self.phase == DONE:
             return 0
-        if self.phase == ENQUEUED and self.handle is not None and self.handle.expired:
-            return limit
+        if self.phase == ENQUEUED and self.handle is not None:
+            if self.handle.finished or self.handle.expired:
+                return 0 if self.handle.finished else limit
         now = running_time(now)
         if self.waiters and not self.since:
             self.since = now

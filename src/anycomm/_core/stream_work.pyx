@@ -19,6 +19,7 @@ cdef class StreamWork:
     cdef readonly Request request
     cdef StreamUse use
     cdef object result
+    cdef object __weakref__
 
     @cython.binding(True)
     def wait(self, timeout=None):

@@ -14,7 +14,7 @@ def test_the_quick_backends_conform_at_more_ranks(check, backend, n):
     assert len(run.results("passed", backend)) > 150
 
 
-@pytest.mark.parametrize("n", [1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 5))])
+@pytest.mark.parametrize("n", [1, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 4, 5))])
 def test_the_cpu_backends_conform(check, n):
     run = check("--backend", BACKENDS, "--timeout", "120", mpirun=n)
     assert run.status == 0, run.output
