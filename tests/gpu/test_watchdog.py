@@ -109,10 +109,11 @@ def test_an_nccl_that_cannot_revoke_is_aborted():
 
 def hold_the_gil_past_a_deadline():
     with connected() as comm, standin.slow_device():
-        x = comm.all_reduce(device([1]), timeout=0.5)
+        comm.barrier()
+        x = comm.all_reduce(device([1]), timeout=2)
         standin.library().standin_set_lag(0)
         standin.synchronize(hold_gil=True)
-        ctypes.PyDLL(None).sleep(5)
+        ctypes.PyDLL(None).sleep(7)
         return values(comm.all_reduce(x))
 
 

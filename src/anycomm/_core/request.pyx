@@ -574,6 +574,9 @@ cdef class Executor(Advanceable):
     cdef object error_of(self, Request request, double now):
         """None unless the request can never finish: at a fault, a peer's exit, or its deadline."""
         cdef double overdue = request.overdue(now) if now else 0
+        if overdue and request.phase == ENQUEUED:
+            self.poll_streams()  # the last answer is old, if its thread then waited for the GIL
+            overdue = request.overdue(now)
         if self.health.state == OPEN and (
             request.phase == DONE or self.health.closer not in (NULL, this_thread())
         ):
