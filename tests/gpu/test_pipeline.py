@@ -1,9 +1,9 @@
 """A pipeline on simulated NCCL: what it costs, the groups that it launches, and its failures."""
 
+import itertools
 import os
 import signal
 import socket
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -31,34 +31,26 @@ class Recorder:
         stage._steps._channel = self
 
     def exchange(self, sends, recvs, **options):
-        self.groups.append([[peer for _, peer in side] for side in (sends, recvs)])
+        # An empty tensor never reaches NCCL, so one end may be past it before the other launches.
+        self.groups.append([[peer for x, peer in side if x.size] for side in (sends, recvs)])
         return self._channel.exchange(sends, recvs, **options)
 
 
-def run_together(groups):
-    """Whether each rank's groups can run in turn, each at once with groups that match it wholly."""
-    groups = [list(own) for own in groups]
+def match_in_pairs(groups):
+    """Whether what two ranks have for each other is, group by group, the same at both ends.
 
-    def transfers(rank, side):
-        return Counter(groups[rank][0][side] if groups[rank] else ())
+    Only pairs are compared. A rank's next group may well meet one that a third rank's ties to its
+    last, if its own part of that one was over.
+    """
 
-    def matches(rank, peer):
-        return all(
-            transfers(rank, side)[peer] == transfers(peer, 1 - side)[rank] for side in (0, 1)
-        )
+    def between(rank, peer):
+        counts = [(sends.count(peer), recvs.count(peer)) for sends, recvs in groups[rank]]
+        return [count for count in counts if any(count)]
 
-    while ready := {rank for rank, own in enumerate(groups) if own}:
-        for _ in groups:
-            ready = {
-                rank
-                for rank in ready
-                if all(p in ready and matches(rank, p) for side in groups[rank][0] for p in side)
-            }
-        if not ready:
-            return False
-        for rank in ready:
-            del groups[rank][0]
-    return True
+    return all(
+        between(a, b) == [count[::-1] for count in between(b, a)]
+        for a, b in itertools.combinations(range(len(groups)), 2)
+    )
 
 
 def cost(comm):
@@ -83,7 +75,7 @@ def both_ways(comm):
     with Stage(comm, arrays="cupy") as stage:
         recorder = Recorder(stage)
         stage.queue_activation(device([comm.rank]), peer)
-        stage.queue_gradient(np.zeros((2, 0)), peer)
+        stage.queue_gradient(np.zeros((2, 1)), peer)
         stage.expect_activation(peer)
         stage.expect_gradient(peer)
         with new_stream() as stream:  # a refused step loses nothing
@@ -96,7 +88,7 @@ def both_ways(comm):
         stage.expect_gradient(comm.rank)
         stage.run_communication()
         assert values(stage.activations[0]) == [peer]
-        assert [values(x) for x in stage.gradients] == [[[], []], [7]]
+        assert [values(x) for x in stage.gradients] == [[[0], [0]], [7]]
     return recorder.groups[0]
 
 
@@ -161,9 +153,9 @@ def test_a_stage_takes_one_communicator_and_no_stream(found):
     assert [f["cost"] for f in found] == [(1, 0)] * len(found)
 
 
-def test_the_groups_that_run_together_match(found):
-    assert run_together(found[0]["topologies"])
-    assert not run_together([[[[1], [1]]], [[[], [0]], [[0], []]]])
+def test_the_groups_of_each_pair_match(found):
+    assert match_in_pairs(found[0]["topologies"])
+    assert not match_in_pairs([[[[1], [1]]], [[[], [0]], [[0], []]]])
 
 
 def many_topologies():
@@ -174,7 +166,7 @@ def many_topologies():
 @pytest.mark.slow
 def test_the_groups_of_eight_stages_match():
     for groups, faults in ranks.values(many_topologies, 8, env=standin.env(), deadline=550):
-        assert run_together(groups) and not faults
+        assert match_in_pairs(groups) and not faults
 
 
 def test_a_pairs_transfers_both_ways_are_one_group(found):
