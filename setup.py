@@ -55,8 +55,10 @@ class Compile(build_ext):
 SHM = "plugins/shm/anycomm_shm"
 NCCL = "plugins/nccl/anycomm_nccl"
 ADAPTERS = sorted(glob("plugins/*/*/_arrays.py"))
+KERNELS = "src/anycomm/_core/kernels.pyx"
 EXTENSIONS = [
-    *map(extension, sorted(glob("src/anycomm/*/*.pyx"))),
+    *map(extension, sorted({*glob("src/anycomm/*/*.pyx")} - {KERNELS})),
+    extension(KERNELS, optimise="-O3"),
     extension("plugins/mpi/anycomm_mpi/_calls.pyx", optimise="-O3"),
     extension(f"{SHM}/_channel.pyx", *sorted(glob(f"{SHM}/[!_]*.c")), optimise="-O3"),
     extension(f"{NCCL}/_cuda.pyx"),

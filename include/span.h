@@ -8,6 +8,8 @@
 
 #define MOST_DIMS 64
 
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
 typedef struct {
     int ndim, itemsize;
     int64_t *shape, *strides; /* the strides are in bytes */

@@ -122,7 +122,7 @@ def test_a_proof_holds_for_one_server_one_challenge_and_one_rank():
 
 
 WAIT = {"group": 0, "name": "recv", "number": 0, "text": "recv()"}
-TIMEOUT = {"t": "timeout", "group": 0, "wait": WAIT, "seconds": 1, "members": [0, 1]}
+TIMEOUT = {"t": "timeout", "group": 0, "wait": WAIT, "seconds": 1}
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ TIMEOUT = {"t": "timeout", "group": 0, "wait": WAIT, "seconds": 1, "members": [0
         {"t": "log"},
         {"group": True},
         {"seconds": "1"},
-        {"members": [0, None]},
+        {"wait": {**WAIT, "peers": [0, None]}},
         {"wait": {}},
         {"wait": {**WAIT, "peers": 1}},
     ],

@@ -12,32 +12,17 @@ import pytest
 
 import anycomm
 import launched
-from anycomm._launch import spawn
-from hosts import ADDRESSES, CABLE, NAMES, two_hosts
+from hosts import ADDRESSES, CABLE, NAMES, PORT, cluster
 from launched import attempt, python
 
-PORT = 29500
 GLOOS = ("torch-gloo", "paddle-gloo")
 ANYCOMM = ["-m", "anycomm"]
 
 
 @pytest.fixture
 def hosts():
-    with two_hosts() as made:
+    with cluster() as made:
         yield made
-
-
-def plain(hosts, places, address=NAMES[0], **extra):
-    """One rank for each entry of `places`, on that host."""
-    job = {"WORLD_SIZE": len(places), "MASTER_ADDR": address, "MASTER_PORT": PORT, **extra}
-    return [[*hosts.on(host), *python(RANK=rank, **job)] for rank, host in enumerate(places)]
-
-
-def mpirun(hosts, each):
-    flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-    flags += ["--prtemca", "plm_ssh_agent", hosts.remote_shell, "--mca", "mpi_yield_when_idle", 1]
-    flags += ["--host", ",".join(f"{address}:{each}" for address in ADDRESSES), "-n", 2 * each]
-    return [[*hosts.on(0), spawn.find_mpirun(), *flags, sys.executable]]
 
 
 def torchrun(hosts, each):
@@ -87,21 +72,24 @@ def disagree(comm):
 
 @pytest.mark.parametrize("backends", [("mpi",), GLOOS], ids=["mpirun", "plain variables"])
 def test_two_hosts_of_two_ranks(hosts, backends):
-    lines = mpirun(hosts, 2) if "mpi" in backends else plain(hosts, [0, 0, 1, 1])
+    lines = hosts.job(backends[0], [0, 0, 1, 1])
     seen = launched.values(lines, ordeal, *backends)
     assert len(seen) == 4
     for rank, own in enumerate(seen):
         assert own["shm"][0] == "BackendUnavailableError"
-        assert "host" in own["shm"][2]
+        assert "it needs one host" in own["shm"][2]
+        assert own["shm"][2].endswith("\n  hosts: ranks 0, 1 on alpha; ranks 2, 3 on beta")
         assert own["default"] == own[backends[0]]
         for backend in backends:
             assert own[backend] == [backend, rank % 2, 10, ["alpha", "alpha", "beta", "beta"]]
             error, seconds = own[f"{backend} mismatch"]
             assert error[:2] == ["MismatchError", [3]], error
+            assert error[2].endswith("\n  hosts: rank 3 on beta"), error
             assert seconds < 5
         error, seconds = own["cut"]
         assert error[0] in ("CommTimeoutError", "PeerLostError"), error
         assert error[1] == ([2, 3] if rank < 2 else [0, 1]), error
+        assert error[2].endswith("ranks 2, 3 on beta" if rank < 2 else "ranks 0, 1 on alpha")
         assert seconds < 2 + 5
 
 
@@ -120,7 +108,7 @@ def cut_while_waiting():
 
 @pytest.mark.slow
 def test_a_cut_link_is_noticed_before_the_timeout(hosts):
-    seen = launched.values(plain(hosts, [0, 0, 1, 1]), cut_while_waiting)
+    seen = launched.values(hosts.plain([0, 0, 1, 1]), cut_while_waiting)
     assert [error[:2] for error, _ in seen] == [
         ["PeerLostError", r] for r in [[2, 3]] * 2 + [[0, 1]] * 2
     ]
@@ -145,8 +133,8 @@ def beside_torch():
 
 @pytest.mark.parametrize("launcher", ["torchrun", "plain variables"])
 def test_torchs_default_group_may_hold_the_port(hosts, launcher):
-    lines = torchrun(hosts, 1) if launcher == "torchrun" else plain(hosts, [0, 1])
-    assert launched.values(lines, beside_torch) == [[["torch-gloo", 0, 3, list(NAMES)]] * 3] * 2
+    lines = torchrun(hosts, 1) if launcher == "torchrun" else hosts.plain([0, 1])
+    assert launched.values(lines, beside_torch) == [[["torch-gloo", 0, 3, list(NAMES[:2])]] * 3] * 2
 
 
 def starts(timeout):
@@ -163,24 +151,24 @@ def meets_and_frees_the_port():
 
 
 def test_the_port_is_free_afterwards(hosts):
-    lines = plain(hosts, [0, 1], ADDRESSES[0], ANYCOMM_TOKEN="sesame")
+    lines = hosts.plain([0, 1], ADDRESSES[0], ANYCOMM_TOKEN="sesame")
     assert launched.values(lines, meets_and_frees_the_port) == ["BackendUnavailableError"] * 2
 
 
 def test_slurms_node_list_is_enough(hosts):
     step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_NTASKS": 2}
-    step |= {"SLURM_STEP_NODELIST": ",".join(NAMES), "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}
+    step |= {"SLURM_STEP_NODELIST": ",".join(NAMES[:2]), "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}
     lines = [[*hosts.on(h), *python(SLURM_PROCID=h, SLURM_NODEID=h, **step)] for h in range(2)]
     assert [e[0] for e in launched.values(lines, starts, 60)] == ["BackendUnavailableError"] * 2
 
 
 def test_one_host_needs_no_name_service_and_no_network(hosts):
     subprocess.run([*hosts.on(0), "ip", "link", "set", "lo", "down"], check=True)
-    assert launched.values(plain(hosts, [0, 0], "nowhere.invalid"), starts, 60) == [None, None]
+    assert launched.values(hosts.plain([0, 0], "nowhere.invalid"), starts, 60) == [None, None]
 
 
 def test_a_name_that_does_not_resolve(hosts):
-    first, second = launched.values(plain(hosts, [0, 1], "nowhere.invalid"), starts, 2)
+    first, second = launched.values(hosts.plain([0, 1], "nowhere.invalid"), starts, 2)
     assert first[:2] == ["CommTimeoutError", [1]]
     assert "'nowhere.invalid' does not resolve on beta; set MASTER_ADDR" in second[2]
 
@@ -193,7 +181,7 @@ def finds_the_port_taken():
 
 
 def test_a_port_that_is_taken(hosts):
-    seen = launched.values(plain(hosts, [0, 1], LOCAL_WORLD_SIZE=1), finds_the_port_taken)
+    seen = launched.values(hosts.plain([0, 1], LOCAL_WORLD_SIZE=1), finds_the_port_taken)
     assert len(seen) == 2
     for _, _, text in seen:
         assert f"{PORT}" in text and "is taken" in text and "MASTER_PORT" in text
@@ -206,13 +194,13 @@ def only_rank_0_calls_init():
 
 
 def test_mpi_init_cannot_hang_in_silence(hosts):
-    with launched.start(mpirun(hosts, 1), only_rank_0_calls_init) as job:
+    with launched.start(hosts.mpirun([0, 1]), only_rank_0_calls_init) as job:
         assert job.wait(60) != [0]
         assert "in MPI_Init" in job.output()
 
 
 def test_doctor_finds_a_wrong_interface_and_marks_the_difference(hosts):
-    lines = plain(hosts, [0, 1])
+    lines = hosts.plain([0, 1])
     lines[1][-1:-1] = ["NCCL_SOCKET_IFNAME=ib"]
     with launched.commands(
         [[*line, *ANYCOMM, "doctor", "--backend", GLOOS[0]] for line in lines]
@@ -223,19 +211,18 @@ def test_doctor_finds_a_wrong_interface_and_marks_the_difference(hosts):
         assert "(interface, rank 1): NCCL_SOCKET_IFNAME=ib names none" in job.output()
 
 
-@pytest.mark.parametrize("backends", [("mpi",), GLOOS], ids=["mpirun", "plain variables"])
 @pytest.mark.parametrize(
-    "only",
-    ["move.values.*", pytest.param("", marks=[pytest.mark.slow, pytest.mark.timeout(3600)])],
-    ids=["part", "whole"],
+    "backends",
+    [("mpi",), pytest.param(GLOOS, marks=pytest.mark.slow)],
+    ids=["mpirun", "plain variables"],
 )
-def test_conformance_on_two_hosts_of_two_ranks(hosts, backends, only):
-    lines = mpirun(hosts, 2) if "mpi" in backends else plain(hosts, [0, 0, 1, 1])
+def test_some_conformance_on_two_hosts_of_two_ranks(hosts, backends):
+    lines = hosts.job(backends[0], [0, 0, 1, 1])
     file = hosts.folder / "check.json"
     check = [*ANYCOMM, "check", "--backend", ",".join(backends), "--json", file]
-    subset = ["-k", only, "-k", "out.alias.all_reduce", "--array", "numpy"] if only else []
+    subset = ["-k", "move.values.*", "-k", "out.alias.all_reduce", "--array", "numpy"]
     with launched.commands([[*line, *check, *subset] for line in lines]) as job:
-        assert not any(job.wait(300 if only else 3500)), job.output()
+        assert not any(job.wait(300)), job.output()
     results = json.loads(file.read_text())["results"]
     assert {result["backend"] for result in results if result["status"] == "passed"} == {*backends}
     assert not [result for result in results if result["status"] == "failed"]

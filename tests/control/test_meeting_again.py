@@ -16,7 +16,7 @@ from anycomm._control import rendezvous
 from anycomm._launch import spawn
 from anycomm._launch.detect import detect
 from anycomm._runtime import join
-from hosts import ADDRESSES, CABLE, two_hosts
+from hosts import ADDRESSES, CABLE, cluster
 from launched import attempt, free_port, python
 
 WORKER = """
@@ -73,8 +73,8 @@ def test_an_init_that_timed_out_on_one_rank_can_be_tried_again():
 
 
 def test_so_can_one_whose_hosts_meet_through_mpi():
-    with two_hosts() as hosts:
-        flags = ["--allow-run-as-root", "--bind-to", "none", "--host", ",".join(ADDRESSES)]
+    with cluster() as hosts:
+        flags = ["--allow-run-as-root", "--bind-to", "none", "--host", ",".join(ADDRESSES[:2])]
         flags += ["--prtemca", "plm_ssh_agent", hosts.remote_shell, "-n", 2]
         line = [*hosts.on(0), spawn.find_mpirun(), *flags, sys.executable]
         assert launched.values([line], retries, "mpi", True) == [["CommTimeoutError"] * 2] * 2
@@ -137,6 +137,6 @@ def through_torchs_store():
 
 def test_so_can_one_whose_hosts_meet_through_torchs_store():
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": 29500}
-    with two_hosts() as hosts:
+    with cluster() as hosts:
         lines = [[*hosts.on(rank), *python(RANK=rank, **job)] for rank in range(2)]
         assert [len(errors) for errors in launched.values(lines, through_torchs_store)] == [2, 2]

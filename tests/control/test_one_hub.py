@@ -14,7 +14,7 @@ import anycomm
 import launched
 import ranks
 from anycomm.plugin import Adoption
-from hosts import CABLE, NAMES, two_hosts
+from hosts import CABLE, NAMES, cluster
 from launched import attempt, python
 
 
@@ -235,7 +235,7 @@ def groups_on_each_host():
 
 def test_a_host_gets_a_hub_only_if_it_has_a_groups_rank_0_and_then_only_one():
     job = {"WORLD_SIZE": 4, "MASTER_ADDR": NAMES[0], "MASTER_PORT": 29500}
-    with two_hosts() as hosts:
+    with cluster() as hosts:
         lines = [[*hosts.on(rank // 2), *python(RANK=rank, **job)] for rank in range(4)]
         seen = launched.values(lines, groups_on_each_host)
     assert seen == [[[1, 2], [2] * groups] for groups in (1, 1, 2, 4)]

@@ -193,6 +193,15 @@ def test_a_group_meets_through_its_own_gather(job):
     assert_met(one.hub, one.futures)
 
 
+def test_a_member_that_gathers_but_never_comes_has_its_host_named(job, monkeypatch):
+    def all_gather(data):
+        return [data, b"far-away/1".ljust(len(data))]
+
+    monkeypatch.setattr(network, "listen", lambda *_: socket.create_server(("127.0.0.1", 0)))
+    with pytest.raises(CommTimeoutError, match=r"(?s)rank 1 of 2.*hosts: rank 1 on far-away$"):
+        rendezvous.meet_through(all_gather, 0, 2, job(2).hub, 0.1)
+
+
 def test_a_stranger_on_the_port_is_told_nothing_and_blamed():
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         port = stranger.getsockname()[1]
@@ -220,10 +229,10 @@ def test_rank_0s_failure_fits_in_an_address_record():
     data = rendezvous._failure_record(CommError("no interface " + "é" * 2000))
     assert len(data) <= rendezvous._RECORD_BYTES
     with pytest.raises(CommError, match="on rank 0: no interface é") as caught:
-        rendezvous._read_record(data.ljust(rendezvous._RECORD_BYTES))
+        rendezvous.read_record(data.ljust(rendezvous._RECORD_BYTES))
     assert caught.value.ranks == (0,)
     with pytest.raises(CommError, match="one version of anycomm"):
-        rendezvous._read_record(b"something else")
+        rendezvous.read_record(b"something else")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as a second user")

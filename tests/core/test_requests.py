@@ -14,6 +14,7 @@ import anycomm
 import ranks
 from anycomm import _arrays
 from anycomm.plugin import Backend, BackendInfo, register
+from launched import attempt
 
 every_backend = pytest.mark.parametrize("backend", ranks.CPU_BACKENDS)
 
@@ -242,6 +243,45 @@ def abort_at_each_stage():
 
 def test_a_backend_is_aborted_only_once_its_caller_has_left():
     assert ranks.values(abort_at_each_stage, 2)[0] == ["entered", "left", "aborted", "aborted"]
+
+
+def fail_while_the_progress_thread_polls(told):
+    """Gives what `close` raises. With `told`, one of the program's calls has raised already."""
+    polling, broken = threading.Event(), threading.Event()
+
+    class Stuck:
+        def done(self):
+            if threading.get_ident() == threading.main_thread().ident:
+                return False
+            polling.set()
+            broken.wait()
+            raise OSError("cut off")
+
+    def post(self, sends, recvs, stream):
+        return Stuck() if any(data.nbytes == 99 for data, _ in recvs) else None
+
+    comm = anycomm.init(over_shm(f"stuck-{told}", post=post), timeout=90, check=False)
+    group = comm._lifecycle.group
+    if comm.rank == 1:
+        with group.news:
+            group.news.wait_for(lambda: group.fault)
+        return attempt(comm.close)
+    comm.irecv(np.ones(99, "uint8"), 1)
+    polling.wait()
+    group.abort("enough")  # as a peer's fault arrives, with no word to the program
+    if told:
+        assert "enough" in attempt(comm.barrier)[2]
+    broken.set()
+    while group.users:
+        time.sleep(0.01)
+    time.sleep(0.1)  # for the progress thread to finish its turn
+    return attempt(comm.close)
+
+
+@pytest.mark.parametrize("told", [True, False])
+def test_close_raises_a_fault_only_if_no_call_has(told):
+    error, _ = ranks.values(fail_while_the_progress_thread_polls, 2, told)
+    assert error is None if told else "enough" in error[2]
 
 
 # Signals

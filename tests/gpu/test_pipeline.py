@@ -14,9 +14,8 @@ import ranks
 import standin
 from anycomm import _arrays, _introspect
 from anycomm.pipeline import Stage, one_forward_one_backward
-from control.test_hosts import mpirun
 from gpu.cases import device, new_stream, values
-from hosts import ADDRESSES, two_hosts
+from hosts import ADDRESSES, cluster
 from launched import attempt
 from pipeline.test_topologies import LATE_HEADER, OVERTAKING, follow, plan
 
@@ -206,6 +205,6 @@ def across_hosts():
 
 
 def test_stages_on_two_hosts_reach_each_other():
-    with two_hosts() as hosts:
-        found = launched.values(mpirun(hosts, 1), across_hosts)
+    with cluster() as hosts:
+        found = launched.values(hosts.mpirun([0, 1]), across_hosts)
     assert found == [[1, ADDRESSES[1]], [0, ADDRESSES[0]]]

@@ -61,9 +61,10 @@ def closed_channels_leave_their_streams_to_the_next(host):
 
 @case
 def buffers_are_kept_until_the_work_is_done(host):
+    gc.collect()
+    before = standin.count("bytes")
     with connected() as comm:
-        gc.collect()
-        before = standin.count("bytes")
+        eventually(lambda: standin.count("bytes") == before)  # the first calls have let go
         with standin.slow_device():
             comm.all_gather(device(np.ones(1000)))
             assert standin.count("bytes") >= before + 12000

@@ -16,7 +16,7 @@ import anycomm
 import launched
 import ranks
 from anycomm._launch.detect import detect
-from hosts import ADDRESSES, CABLE, two_hosts
+from hosts import ADDRESSES, CABLE, cluster
 from launched import attempt, free_port, python
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -160,8 +160,14 @@ def test_anycomm_run_inside_prterun_starts_a_job_of_its_own(backend, launcher):
 
 
 def test_prterun_on_two_hosts():
-    with two_hosts() as hosts:
-        flags = ["--prtemca", "plm_ssh_agent", hosts.remote_shell, "--host", ",".join(ADDRESSES)]
+    with cluster() as hosts:
+        flags = [
+            "--prtemca",
+            "plm_ssh_agent",
+            hosts.remote_shell,
+            "--host",
+            ",".join(ADDRESSES[:2]),
+        ]
         flags += ["--prtemca", "prte_launch_agent", Path(sys.executable).with_name("prted")]
         line = [*hosts.on(0), "prterun", "--allow-run-as-root", *flags, "-n", 2, sys.executable]
         seen = launched.values([line], gathers, None)
@@ -187,16 +193,16 @@ for backend in ("shm", "mpi"):
 
 
 def test_a_launcher_that_only_mpi_knows():
-    with two_hosts() as hosts:  # rank 0 opens a port, as nothing says that there is one host
+    with cluster() as hosts:  # rank 0 opens a port, as nothing says that there is one host
         result = ranks.command([*hosts.on(0), *prterun(), sys.executable, "-c", HIDDEN_LAUNCHER])
     assert result.returncode == 0, result.stderr
 
 
 def test_mpichs_pmi_port_on_two_hosts():
     (mpiexec, *_), interpreter = mpich()
-    with two_hosts() as hosts:
+    with cluster() as hosts:
         flags = ["-launcher", "rsh", "-launcher-exec", hosts.remote_shell, "-iface", CABLE]
-        flags += ["-hosts", ",".join(ADDRESSES), "-pmi-port", "-n", 2]
+        flags += ["-hosts", ",".join(ADDRESSES[:2]), "-pmi-port", "-n", 2]
         seen = launched.values([[*hosts.on(0), mpiexec, *flags, interpreter]], gathers, None)
     assert seen == [["mpich", ["mpi", rank, 0, [0, 1]]] for rank in range(2)]
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import threading
 import time
 import weakref
@@ -77,6 +78,38 @@ def drop_the_handle(backend):
 @pytest.mark.parametrize("backend", ranks.CPU_BACKENDS)
 def test_dropped_work_finishes_by_itself_and_then_frees_its_arrays(backend):
     assert ranks.values(drop_the_handle, 2, backend) == [(True, 3.0, 3.0)] * 2
+
+
+def gather_columns(backend):
+    """Four calls are in flight at a time, on strided arrays of 1 MiB."""
+
+    def column(*shape):
+        return np.ones((*shape, 2), "int32")[..., 0]
+
+    def four_calls(turn):
+        for at, (x, _) in enumerate(arrays):
+            x[:] = 100 * turn + 10 * at + comm.rank
+        works = [comm.all_gather(x, out=out, async_op=True) for x, out in arrays]
+        for at, work in enumerate(works):
+            assert all((row == 100 * turn + 10 * at + r).all() for r, row in enumerate(work.wait()))
+
+    with anycomm.init(backend) as comm:
+        arrays = [(column(1 << 18), column(2, 1 << 18)) for _ in range(4)]
+        four_calls(0)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for turn in range(1, 11):
+            four_calls(turn)
+        new_pages = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        before = resources()["megabytes"]
+        for megabytes in range(10, 61, 5):
+            comm.broadcast(column(megabytes << 18), 0)
+        return new_pages, resources()["megabytes"] - before
+
+
+def test_copies_of_strided_arrays_reuse_a_bounded_memory():
+    for new_pages, megabytes_kept in ranks.values(gather_columns, 2, "mpi"):
+        assert new_pages < 3072, "the copies of one turn take that many"
+        assert megabytes_kept < 80
 
 
 def use_threads():

@@ -33,7 +33,7 @@ class MpiBackend(Calls, Backend):
         group.Free()
         everyone.Free()
         self._comm.Set_errhandler(MPI.ERRORS_RETURN)
-        self.connect(self._comm, device == "cpu")
+        self.connect(self._comm, device == "cpu", bootstrap.one_host)
         if any(on_device):  # whatever this rank's own arrays are, since all must call alike
             for op in _as_messages.ALGORITHMS:
                 setattr(self, op, _as_messages.unless_blocking(self, op))

@@ -7,9 +7,11 @@ machine word, which on 64-bit Linux comes to the same.
 
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
+from wire cimport WIRE_CAPSULE, Wire
 
 from anycomm_mpi import _library
 from anycomm_mpi._types import MPI, OPS, TYPES
@@ -18,6 +20,10 @@ cdef extern from "extremes.h":
     ctypedef void (*UserFunction)(void *, void *, int *, void *) noexcept nogil
     enum: UNSIGNED, SIGNED, FLOATING
     UserFunction extreme(bint is_max, int kind, int itemsize)
+
+cdef extern from "nudge.h":
+    int allow_nudges(uintptr_t self, uintptr_t iprobe, uintptr_t create_keyval, uintptr_t set_attr)
+    void nudge() noexcept nogil
 
 # A blocking call takes its nonblocking twin's arguments, and ignores the last one, the request.
 ctypedef uintptr_t Word
@@ -42,6 +48,7 @@ cdef enum:
     MESSAGE_BYTES = 1 << 30  # Open MPI 5 refuses counts over 2**31
     REDUCTION_BYTES = 16 << 20  # a reduction takes scratch memory as large as its buffer
     ASK_BYTES = 128 << 10  # from here, asking who works in place is quicker than a copy
+    ASK_BYTES_BETWEEN_HOSTS = 1 << 20
 
 
 cdef Word word(number) except? 0:
@@ -73,6 +80,23 @@ cdef inline int check(int code) except -1:
     if code:
         raise MPI.Exception(code)
     return 0
+
+
+check(allow_nudges(
+    word(MPI.COMM_SELF.handle), function("Iprobe"), function("Comm_create_keyval"),
+    function("Comm_set_attr"),
+))
+
+
+cdef int start_on_wire(
+    Wire *wire, int sending, char *data, int nbytes, int peer, Word *request
+) noexcept nogil:
+    return (isend if sending else irecv)(data, nbytes, BYTE, peer, 0, wire.channel, request)
+
+
+cdef int test_on_wire(Word *request, int *finished) noexcept nogil:
+    cdef Word[STATUS_WORDS] status
+    return test(request, finished, status)
 
 
 @cython.final
@@ -185,9 +209,9 @@ cdef class Collective:
             raise MemoryError
         return 0
 
-    cdef int settle_overlap(self, char *own) except -1:
+    cdef int settle_overlap(self, char *own, size_t ask_bytes) except -1:
         self.own, self.in_place = own, self.source == own
-        self.must_ask = self.nbytes >= ASK_BYTES
+        self.must_ask = self.nbytes >= ask_bytes
         if self.in_place and not self.must_ask:
             self.allocate(self.nbytes)
             self.source = <char *>memcpy(self.scratch, own, self.nbytes)
@@ -281,10 +305,20 @@ cdef class Calls:
     cdef bint host_only
     cdef object dtype, reduction  # of the latest reduction, and their handles
     cdef Reduction handles
+    cdef size_t ask_bytes
+    cdef Wire wire
+    cdef readonly object _wire
 
-    def connect(self, comm, bint host_only):
+    def connect(self, comm, bint host_only, bint one_host):
         self.comm, self.own_rank, self.ranks = word(comm.handle), comm.rank, comm.size
         self.host_only = host_only
+        self.ask_bytes = ASK_BYTES if one_host else ASK_BYTES_BETWEEN_HOSTS
+        self.wire.start, self.wire.test = start_on_wire, test_on_wire
+        self.wire.nudge, self.wire.channel = nudge, self.comm
+        self._wire = PyCapsule_New(&self.wire, WIRE_CAPSULE, NULL)
+
+    def _check(self, int code):
+        check(code)
 
     @cython.final
     cdef inline char *address_of(self, buffer, size_t *nbytes) except? NULL:
@@ -378,7 +412,7 @@ cdef class Calls:
         cdef Word[STATUS_WORDS] status
         cdef int code = 0, count = <int>call.nbytes, rank = self.own_rank
         if self.host_only:
-            call.settle_overlap(own)
+            call.settle_overlap(own, self.ask_bytes)
             return call.start()
         if call.source != own:  # only MPI can copy device memory here, so all work in place
             with nogil:
@@ -391,7 +425,7 @@ cdef class Calls:
 
     def all_reduce(self, x, out, reduction, stream, block):
         cdef Collective call = self.collective(ALLREDUCE, x, out, reduction, 0, block)
-        call.settle_overlap(call.target)
+        call.settle_overlap(call.target, self.ask_bytes)
         return call.start()
 
     def reduce(self, x, out, reduction, root, stream, block):

@@ -132,9 +132,6 @@ int message_poll(void *message);
 void collective_start(CompiledChannel *channel, const CollectiveCall *call);
 int collective_poll(void *channel);
 
-size_t dtype_size(int dtype);
-void reduce(char *out, const char **sources, int count, size_t nbytes, int dtype, int reduction);
-
 #define LONG_BYTES 2048
 void copy_long(char *to, const char *from, size_t nbytes, int past_cache);
 void copy_lines(char *to, const char *from, size_t nbytes);
@@ -159,7 +156,6 @@ static inline void copy_shared(char *shared, const Span *span, size_t offset, si
     else copy_lines(to, from, nbytes);
 }
 
-static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t whole_lines(size_t nbytes) { return (nbytes + 63) & ~(size_t)63; }
 
 /* Takes cache lines back from their last reader now, so that the next call needn't wait. */

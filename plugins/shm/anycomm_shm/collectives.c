@@ -8,6 +8,7 @@
    part of round r's slots, and it takes a part that it read: those lines are in its own cache,
    and fetching them back from a distant reader would make a round several times slower. */
 #include "channel.h"
+#include "reduce.h"
 
 #define SINGLE_COPY_STEP (16 << 20)
 #define ROUND_BYTES (128 << 10) /* for each rank: few enough to stay in its own cache */

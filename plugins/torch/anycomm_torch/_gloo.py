@@ -44,7 +44,7 @@ class Gloo(Backend):
         self._peers = [(rank + step) % size for step in range(1, size)]
         self._group: Any = None
         if size > 1:
-            self._store = BootstrapStore(bootstrap)
+            self._store = BootstrapStore(bootstrap, size)
             with self._store.connecting():
                 self._group = self._connect(self._store, bootstrap)
 

@@ -1,6 +1,7 @@
 """The store through which a process group connects. It opens no port and writes no file."""
 
 import json
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,8 +17,11 @@ class BootstrapStore(dist.Store):  # type: ignore[misc]
     one that another rank sets. Each of those is that rank's part in one all-gather.
     """
 
-    def __init__(self, bootstrap: Bootstrap) -> None:
+    def __init__(self, bootstrap: Bootstrap, size: int = 0) -> None:
         super().__init__()
+        # Gloo ends each rank's address with a number for every rank. Gathering those would pass
+        # the hub's limits at 3,500 ranks, so a mark stands for them.
+        self._numbers = struct.pack(f"{size}q", *range(size))
         self._bootstrap: Bootstrap | None = bootstrap
         self._values: dict[str, bytes] = {}
         self._error: BaseException | None = None
@@ -44,10 +48,12 @@ class BootstrapStore(dist.Store):  # type: ignore[misc]
                 raise
         for part in parts:
             for key, value in json.loads(part).items():
-                self._values[key] = bytes.fromhex(value)
+                digits, mark, _ = value.partition("+")
+                self._values[key] = bytes.fromhex(digits) + self._numbers * len(mark)
 
     def set(self, key: str, value: bytes) -> None:
-        self._round({key: value.hex()})
+        short = value.removesuffix(self._numbers)
+        self._round({key: short.hex() + "+" * (short != value)})
 
     def get(self, key: str) -> bytes:
         self.wait([key])

@@ -47,7 +47,7 @@ class Reducer:
 
     def __init__(self, ctx: Context, dtype: str, reduction: str) -> None:
         self._ctx, self._average = ctx, reduction == "avg"
-        self._reduction = "sum" if self._average else reduction
+        self.reduction = "sum" if self._average else reduction
         self.growth = 2 if self._average and ITEMSIZE[dtype] == 2 else 1
         self._dtype = "float32" if self.growth == 2 else dtype
 
@@ -65,8 +65,8 @@ class Reducer:
                 yield from _apply(self._ctx, np.copyto, part, piece)
 
     def add(self, total: Buffer, other: Buffer) -> Stepping[None]:
-        if total.nbytes and not self._ctx.memory.reduce(total, other, self._reduction):
-            ufunc = _UFUNCS[self._reduction]
+        if total.nbytes and not self._ctx.memory.reduce(total, other, self.reduction):
+            ufunc = _UFUNCS[self.reduction]
             yield from _apply(self._ctx, lambda a, b: ufunc(a, b, out=a), total, other)
 
     def store(self, out: Buffer, total: Buffer) -> Stepping[None]:
@@ -154,8 +154,12 @@ def reduce(
     ctx: Context, x: Buffer, out: Buffer | None, reduction: str, root: int
 ) -> Stepping[None]:
     reducer = Reducer(ctx, x.dtype, reduction)
-    if x.nbytes <= SMALL_BYTES:
+    # Between two ranks a tree sends each byte once, and the root sends nothing.
+    if x.nbytes <= (SEGMENT_BYTES if ctx.size == 2 else SMALL_BYTES):
         parent, _, children = moving.tree(ctx, root)
+        if parent is not None and not children and reducer.growth == 1:
+            yield ctx.transfer([(x, parent)], [])
+            return
         total, other = reducer.scratch(x.nbytes), reducer.scratch(x.nbytes)
         yield from reducer.load(total, [x])
         for child, _, _ in children:

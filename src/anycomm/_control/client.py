@@ -91,12 +91,16 @@ class Client:
 
     def authenticate(
         self, credentials: Credentials, challenge: Challenge, rank: int, host: str, seconds: float
-    ) -> None:
-        """Prove the secret, and have the server prove it. Raises RefusedError or WireError."""
+    ) -> str:
+        """Prove the secret, and have the server prove it. Gives the server's host, if it says.
+
+        Raises RefusedError or WireError.
+        """
         hello = handshake.hello(credentials, challenge, rank, host)
         self.send(hello)
-        handshake.check_welcome(credentials, hello, self.expect(seconds))
+        welcome = handshake.check_welcome(credentials, hello, self.expect(seconds))
         self._decoder.limit = protocol.HUB_LIMIT
+        return welcome.get("host", "")
 
     def leave(self) -> None:
         """Say goodbye, which also ends a `receive` in another thread."""

@@ -1,30 +1,32 @@
 """Builds a fault that names the ranks at fault, from what the ranks report to the hub."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
-from anycomm._control.faults import Fault, name_ranks
+from anycomm._control.faults import Fault, alike, list_ranks, name_ranks
 from anycomm._control.protocol import CallDescription, RankState, Timeout, Wait
 
-MOST_LINES = 12
+MOST_PROCESSES = 5
+"""Up to so many ranks get a line each, with their process. More share lines, without."""
+MOST_CYCLE = 8
 
 States = Mapping[int, RankState]
 
 
-def _by_text(texts: dict[int, str]) -> list[str]:
-    """One line for each distinct text, headed by the ranks that gave it."""
-    ranks: dict[str, list[int]] = {}
-    for rank, text in texts.items():
-        ranks.setdefault(text, []).append(rank)
-    lines = [f"{name_ranks(alike)} {text}" for text, alike in ranks.items()]
-    if len(lines) > MOST_LINES:
-        lines[MOST_LINES:] = [f"and {len(lines) - MOST_LINES} more"]
-    return lines
+def _last_call(state: RankState, with_process: bool) -> str:
+    process = f" ({state['process']})" if with_process and "process" in state else ""
+    return state.get("last", "no call") + process
 
 
 def loss(ranks: list[int], reason: str, statuses: States) -> Fault:
     """Ranks are gone. `statuses` holds each rank's latest report of its calls."""
-    last = {rank: f"last reported {statuses[rank]['last']}" for rank in ranks if rank in statuses}
-    return Fault("lost", ranks, "; ".join([f"{name_ranks(ranks)} {reason}", *_by_text(last)]))
+    ranks, few = sorted(ranks), len(ranks) <= MOST_PROCESSES
+    last = {
+        rank: f"last reported {_last_call(statuses[rank], few)}"
+        for rank in ranks
+        if rank in statuses
+    }
+    lines = list_ranks(alike(last).items(), len(last))
+    return Fault("lost", ranks, "; ".join([f"{name_ranks(ranks)} {reason}", *lines]))
 
 
 def mismatch(
@@ -43,18 +45,24 @@ def mismatch(
         first = min(refusals)
         text = f"{name_ranks(refusals)} could not make {what}, {texts[first]}{late}"
         return Fault("remote", list(refusals), f"{text}\n{refusals[first]}", unsettled=True)
-    by_signature: dict[int, list[int]] = {}
-    for rank, call in calls.items():
-        by_signature.setdefault(call["signature"], []).append(rank)
+    by_signature = alike({rank: call["signature"] for rank, call in calls.items()})
     largest = max(by_signature.values(), key=len, default=[])
-    minority = [rank for rank in calls if rank not in largest]
+    minority = sorted(calls.keys() - largest)
     culprits = minority if minority and 2 * len(largest) > len(ranks) else ranks
-    text = f"{what} differs: {', '.join(_by_text(texts))}{late}"
+    # If not all calls fit, show one of the commonest kind and then those that differ from it.
+    by_text = alike({rank: texts[rank] for rank in (*largest[:1], *minority, *ranks)})
+    text = f"{what} differs: {', '.join(list_ranks(by_text.items(), len(texts)))}{late}"
     return Fault("mismatch", culprits, text, unsettled=True)
 
 
+def _identity(wait: Wait) -> tuple[object, ...]:
+    """Equal for waits that await the same ranks."""
+    return wait["group"], wait["name"], *wait.get("peers", [None, wait["number"]])
+
+
 class Stall:
-    """Who waits for whom, when a call has timed out."""
+    """Who waits for whom, when a call has timed out. Its work is linear in the number of ranks,
+    since the many that wait in one call are dealt with together."""
 
     def __init__(
         self,
@@ -65,50 +73,76 @@ class Stall:
         self._answers = answers
         self._states = {**statuses, **answers}
         self._awaited = awaited
-        self._known: dict[object, list[int]] = {}
+        self._waits = {rank: wait for rank, state in answers.items() if (wait := state.get("wait"))}
 
-    def _awaits(self, rank: int, wait: Wait | None) -> list[int]:
-        if wait is None:
-            return []
-        key = (wait["group"], wait["name"], wait["number"], *wait.get("peers", ()))
-        if key not in self._known:
-            self._known[key] = self._awaited(wait, self._states)
-        return [peer for peer in self._known[key] if peer != rank]
+    def _awaits(self, ranks: list[int], wait: Wait) -> list[int]:
+        """The other ranks that these wait for."""
+        return sorted(set(self._awaited(wait, self._states)).difference(ranks))
 
-    def _doing(self, rank: int) -> str:
-        state = self._states.get(rank, {})
-        last = state.get("last", "no call")
-        if rank not in self._answers:
-            return f"did not answer (holding the GIL, stopped or cut off); last reported {last}"
-        if wait := state["wait"]:
-            awaits = self._awaits(rank, wait)
-            return f"waiting in {wait['text']}" + (f" for {name_ranks(awaits)}" if awaits else "")
-        return f"busy outside anycomm; last made {last}"
-
-    def fault(self, rank: int, report: Timeout) -> Fault:
-        wait = report["wait"]
-        missing = self._awaits(rank, wait)
-        # Search the graph of waits breadth first. `reached` maps a rank to one that waits for it.
+    def _search(self, rank: int, missing: list[int]) -> dict[int, int]:
+        """Follow the waits breadth first. Maps each rank reached to one that waits for it."""
         reached = dict.fromkeys(missing, rank)
         queue = list(missing)
+        # A wait in a group's call awaits every rank that a wait in an earlier call does.
+        latest: dict[object, int] = {}
         for waiter in queue:
-            for peer in self._awaits(waiter, self._answers.get(waiter, {}).get("wait")):
+            if (wait := self._waits.get(waiter)) is None:
+                continue
+            kind = wait["group"], wait["name"], *wait.get("peers", ())
+            if kind in latest and wait["number"] <= latest[kind]:
+                continue
+            latest[kind] = wait["number"]
+            for peer in self._awaited(wait, self._states):
                 if peer not in reached:
                     reached[peer] = waiter
                     queue.extend([peer] if peer != rank else [])
+        return reached
+
+    def _not_waiting(self, ranks: list[int]) -> dict[str, list[int]]:
+        def doing(rank: int) -> str:
+            last = _last_call(self._states.get(rank, {}), len(ranks) <= MOST_PROCESSES)
+            if rank in self._answers:
+                return f"busy outside anycomm; last made {last}"
+            return f"did not answer (holding the GIL, stopped or cut off); last reported {last}"
+
+        return alike({rank: doing(rank) for rank in ranks})
+
+    def _doings(self, ranks: list[int]) -> Iterator[tuple[str, list[int]]]:
+        yield from self._not_waiting([rank for rank in ranks if rank not in self._waits]).items()
+        waits = {rank: self._waits[rank] for rank in ranks if rank in self._waits}
+        for together in alike({r: (w["text"], _identity(w)) for r, w in waits.items()}).values():
+            wait = waits[together[0]]
+            awaits = self._awaits(together, wait)
+            whom = f" for {name_ranks(awaits)}" if awaits else ""
+            yield f"waiting in {wait['text']}{whom}", together
+
+    def fault(self, rank: int, report: Timeout, members: list[int]) -> Fault:
+        """`rank` has timed out in a call on the communicator of `members`."""
+        wait = report["wait"]
+        missing = self._awaits([rank], wait)
+        reached = self._search(rank, missing)
         head = f"rank {rank} timed out after {report['seconds']:g} s in {wait['text']}"
         if missing:
             head += f", waiting for {name_ranks(missing)}"
         else:
-            others = [peer for peer in report["members"] if peer != rank]
+            others = [peer for peer in members if peer != rank]
             silent = [peer for peer in others if peer not in self._answers]
             reached = dict.fromkeys(silent or others or [rank], rank)
             head += ", although every rank had arrived"
-        lines = _by_text({peer: self._doing(peer) for peer in sorted(reached) if peer != rank})
+        # Those that wait for nobody are the cause, and the silent among them the likeliest.
+        ranks = sorted(reached, key=lambda peer: (peer in self._waits, peer in self._answers))
+        shown = [peer for peer in ranks if peer != rank]
+        lines = list_ranks(self._doings(shown), len(shown))
         if missing and rank in reached:
-            cycle = [rank, reached[rank]]
-            while cycle[-1] != rank:
-                cycle.append(reached[cycle[-1]])
-            path = " -> ".join(f"rank {peer}" for peer in reversed(cycle))
-            lines.append(f"deadlock: the waits form a cycle, {path}")
-        return Fault("timeout", sorted(reached), "\n  ".join([head, *lines]))
+            lines.append(f"deadlock: the waits form a cycle{_cycle(rank, reached)}")
+        return Fault("timeout", ranks, "\n  ".join([head, *lines]))
+
+
+def _cycle(rank: int, waiters: Mapping[int, int]) -> str:
+    cycle = [rank, waiters[rank]]
+    while cycle[-1] != rank:
+        cycle.append(waiters[cycle[-1]])
+    steps, length = [f"rank {peer}" for peer in reversed(cycle)], len(cycle) - 1
+    if length <= MOST_CYCLE:
+        return f", {' -> '.join(steps)}"
+    return f" of {length} ranks, {' -> '.join([*steps[:3], '...', *steps[-2:]])}"

@@ -34,14 +34,19 @@ class EventLoop:
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), action))
 
     def turn(self, seconds: float) -> None:
-        """Wait at most that long for sockets or timers, and handle all that are ready."""
+        """Wait at most that long for sockets or timers, and handle all that are ready.
+
+        A timer runs only after the sockets have been read since it was due. So however long the
+        handlers take, nothing that came in time is taken for late.
+        """
+        began = time.monotonic()
         if self._timers:
-            seconds = min(seconds, max(self._timers[0][0] - time.monotonic(), 0))
+            seconds = min(seconds, max(self._timers[0][0] - began, 0))
         for key, _ in self._selector.select(seconds):
             sock, on_ready = key.data
             if sock.fileno() >= 0:  # an earlier handler may have closed it
                 on_ready()
-        while self._timers and self._timers[0][0] <= time.monotonic():
+        while self._timers and self._timers[0][0] <= began:
             heapq.heappop(self._timers)[2]()
 
     def close(self) -> None:

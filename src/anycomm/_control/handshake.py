@@ -73,11 +73,13 @@ def welcome(
     return Welcome(t="welcome", proof=_proof(credentials, "server", received["nonce"]))
 
 
-def check_welcome(credentials: Credentials, sent: Hello, message: Message) -> None:
+def check_welcome(credentials: Credentials, sent: Hello, message: Message) -> Welcome:
     if message["t"] == "refused":
         raise RefusedError(protocol.parse(message, protocol.Refused)["reason"])
-    if not _proves(protocol.parse(message, Welcome)["proof"], credentials, "server", sent["nonce"]):
+    received = protocol.parse(message, Welcome)
+    if not _proves(received["proof"], credentials, "server", sent["nonce"]):
         raise protocol.WireError("the server does not have the job's secret")
+    return received
 
 
 def _nonce() -> str:

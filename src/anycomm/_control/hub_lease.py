@@ -121,7 +121,7 @@ class HubLease:
 
 def socket_name(hub_id: str) -> str:
     """It includes the host, since containers may share a network and yet end separately."""
-    return f"anycomm-hub-{hub_id}-{meeting.this_host()}"
+    return f"anycomm-hub-{hub_id}-{meeting.digest(network.host_key())}"
 
 
 def wait_for_own_hubs(seconds: float) -> None:

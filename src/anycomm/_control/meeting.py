@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import sys
 
 from anycomm._control import network
@@ -11,6 +12,7 @@ from anycomm._errors import CommError, CommTimeoutError, PeerLostError
 
 _ERRORS = {kind.__name__: kind for kind in (CommError, CommTimeoutError, PeerLostError)}
 _NOTICE_SECONDS = 10.0
+HOST_BYTES = 100
 
 
 class Deadline:
@@ -40,8 +42,10 @@ def digest(text: str) -> str:
 
 
 def this_host() -> str:
-    """`network.host_key()` at a fixed length."""
-    return digest(network.host_key())
+    """`network.host_key()` in at most HOST_BYTES, in JSON too. It still begins with the name."""
+    key = network.host_key()
+    name = re.sub(r"[^\w.-]", "?", key.partition("/")[0][:64], flags=re.ASCII)
+    return f"{name}/{digest(key)}"
 
 
 def socket_name(identity: str) -> str:

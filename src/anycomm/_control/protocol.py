@@ -1,11 +1,13 @@
 """Every message of the control plane, and their framing.
 
 A frame is a 4-byte length and a JSON object whose "t" gives its type. Nothing is unpickled.
+If the length's top bit is set, the object is compressed by zlib.
 The rendezvous and the hub use the same frames, and begin with the same handshake.
 """
 
 import functools
 import json
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from types import UnionType
 from typing import (
@@ -28,12 +30,15 @@ Outgoing = Mapping[str, object]
 
 T = TypeVar("T")
 
-VERSION = 2
+VERSION = 3
 
 # The most bytes in a frame: from a peer that has proved nothing, from a rank, and to a rank.
 HANDSHAKE_LIMIT = 512
 RANK_LIMIT = 4 << 20
 HUB_LIMIT = 256 << 20
+
+_COMPRESSED = 1 << 31
+_WORTH_COMPRESSING = 1024  # bytes
 
 
 # The handshake. The server speaks first, so another program on its port is sent nothing.
@@ -58,6 +63,7 @@ class Hello(TypedDict):
 class Welcome(TypedDict):
     t: Literal["welcome"]
     proof: str
+    host: NotRequired[str]
 
 
 class Refused(TypedDict):
@@ -143,6 +149,8 @@ class Gather(TypedDict):
     t: Literal["gather"]
     group: int
     value: str
+    among: NotRequired[list[int]]
+    """The members that take part, if not all do."""
 
 
 class Log(TypedDict):
@@ -174,7 +182,6 @@ class Timeout(TypedDict):
     group: int
     wait: Wait
     seconds: float
-    members: list[int]
     may_leave: NotRequired[bool]  # it is in `close`, and needs nothing more of the other ranks
 
 
@@ -191,6 +198,7 @@ class Closing(TypedDict):
 
 class RankState(TypedDict, total=False):
     last: str
+    process: str
     counts: dict[str, int]  # of collectives, by group
     wait: Wait | None
 
@@ -284,9 +292,13 @@ class WireError(Exception):
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def encode(message: Outgoing) -> bytes:
-    body = _to_json(message).encode()
-    return len(body).to_bytes(4, "big") + body
+def encode(message: Outgoing, compress: bool = False) -> bytes:
+    """Compressing pays for a message that is made once and sent to every rank."""
+    body, flag = _to_json(message).encode(), 0
+    # An Alarm looks for faults in the bytes themselves.
+    if compress and len(body) > _WORTH_COMPRESSING and message["t"] != "fault":
+        body, flag = zlib.compress(body), _COMPRESSED
+    return (flag | len(body)).to_bytes(4, "big") + body
 
 
 class Decoder:
@@ -300,7 +312,7 @@ class Decoder:
         """Decodes one message at a time, so `limit` may change between two, and keeps the rest."""
         self._data += data
         while len(self._data) >= 4:
-            length = int.from_bytes(self._data[:4], "big")
+            compressed, length = divmod(int.from_bytes(self._data[:4], "big"), _COMPRESSED)
             if length > self.limit:
                 raise WireError(f"a message of {length} bytes is over the limit of {self.limit}")
             if len(self._data) < 4 + length:
@@ -308,12 +320,19 @@ class Decoder:
             body = self._data[4 : 4 + length]
             del self._data[: 4 + length]
             try:
-                message = json.loads(body.decode())
-            except (ValueError, RecursionError) as error:
+                message = json.loads((self._inflate(body) if compressed else body).decode())
+            except (ValueError, RecursionError, zlib.error) as error:
                 raise WireError(f"a message is not JSON: {error}") from None
             if not isinstance(message, dict) or not isinstance(message.get("t"), str):
                 raise WireError("a message has no type")
             yield message
+
+    def _inflate(self, body: bytearray) -> bytes:
+        inflater = zlib.decompressobj()
+        data = inflater.decompress(body, self.limit)
+        if not inflater.eof:
+            raise WireError(f"a compressed message is cut short, or over the limit of {self.limit}")
+        return data
 
 
 def parse(message: Message, kind: type[T]) -> T:
@@ -350,6 +369,8 @@ def _test_for(hint: Any) -> _Test:
         return parts[0]
     if origin in (Union, UnionType):
         return lambda value: any(part(value) for part in parts)
+    if hint == list[int]:  # such as all the ranks, so this takes no step in Python for each
+        return lambda value: type(value) is list and {*map(type, value)} <= {int}
     if origin is list:
         return lambda value: type(value) is list and all(map(parts[0], value))
     if origin is dict:

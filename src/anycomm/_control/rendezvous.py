@@ -10,7 +10,7 @@ can't mix, because a server stops listening before any rank hears how its meetin
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -95,8 +95,7 @@ def meet(launch: Launch, hub: Hub | None, timeout: float) -> Met:
             "another: set ANYCOMM_ADDR=host:port to rank 0's on every rank, one port for each job"
         )
     name = meeting.socket_name(launch.job)
-    job = "" if launch.job.startswith(_LOCAL_JOB_NAMES) else launch.job
-    credentials = Credentials(meeting.digest(job), launch.size, _token())
+    credentials = credentials_of(launch)
     if launch.rank != 0:
         hosts, port = ([address[0]], address[1]) if address else ([], 0)
         place = ServerAddress(name, hosts, port, hint)
@@ -116,13 +115,21 @@ def meet_through(
 ) -> Met:
     """Collective over the members of a group that can already gather bytes of equal length."""
     deadline = Deadline(timeout)
-    one_host = len(set(all_gather(meeting.this_host().encode()))) == 1
+    rows = all_gather(meeting.this_host().encode().ljust(meeting.HOST_BYTES))
+    hosts = [row.decode(errors="replace").rstrip() for row in rows]
+    one_host = len(set(hosts)) == 1
     launch = Launch("none", rank, size, None, size if one_host else None, None, "")
 
     def broadcast(record: bytes | None) -> bytes:
         return all_gather((record or b"").ljust(_RECORD_BYTES))[0]
 
-    return _meet_by_record(broadcast, _Invitation(), launch, hub, deadline)
+    return _meet_by_record(broadcast, _Invitation(), launch, hub, deadline, hosts)
+
+
+def credentials_of(launch: Launch, purpose: str = "") -> Credentials:
+    """For a meeting at a known address. A `purpose` keeps it apart from the job's inits."""
+    job = "" if launch.job.startswith(_LOCAL_JOB_NAMES) else launch.job
+    return Credentials(meeting.digest(purpose + job), launch.size, _token())
 
 
 def _token() -> bytes:
@@ -148,18 +155,22 @@ def _meet_by_record(
     launch: Launch,
     hub: Hub | None,
     deadline: Deadline,
+    hosts: Sequence[str] = (),
 ) -> Met:
-    """Rank 0 listens on a free port, and broadcasts an address record that says where."""
+    """Rank 0 listens on a free port, and broadcasts an address record that says where.
+
+    `hosts` are the ranks', if they are known beforehand.
+    """
     if launch.rank != 0:
         data = broadcast(None)
         try:
-            record = _read_record(data)
+            record = read_record(data)
         except CommError:
             invitation.settled = True
             raise
         secret = _token() if record["secret"] is None else bytes.fromhex(record["secret"])
         credentials = Credentials(record["tag"], launch.size, secret)
-        place = _address_in(record, launch)
+        place = address_in(record, launch)
         redirect = wait_for_redirect(place, credentials, launch.rank, deadline)
         invitation.settled = True
         return _follow(redirect, credentials, deadline)
@@ -167,6 +178,7 @@ def _meet_by_record(
     tag, secret = invitation.tag, _token() or invitation.secret
     credentials = Credentials(tag, launch.size, secret)
     with RendezvousServer(meeting.socket_name(tag), credentials) as server:
+        server.hosts.update(enumerate(hosts))
         addresses = []
         try:
             if launch.local_size != launch.size:
@@ -203,7 +215,7 @@ def _failure_record(error: Exception) -> bytes:
     return data
 
 
-def _read_record(data: bytes) -> AddressRecord:
+def read_record(data: bytes) -> AddressRecord:
     try:
         message = next(protocol.Decoder(_RECORD_BYTES).feed(data), {})
         if message.get("t") == "failed":
@@ -214,7 +226,7 @@ def _read_record(data: bytes) -> AddressRecord:
         raise CommError(text, [0]) from None
 
 
-def _address_in(record: AddressRecord, launch: Launch) -> ServerAddress:
+def address_in(record: AddressRecord, launch: Launch) -> ServerAddress:
     name = meeting.socket_name(record["tag"])
     if not record["port"]:
         return ServerAddress(name, [], 0)
@@ -233,12 +245,13 @@ def _wait_for_all(
     """Listen on `address` too, once it is free. A taken port is fatal only if it is `needed`."""
     while True:
         if address:
-            server.hint = _open_port(server, *address)
-            if not server.hint:
-                address = None
-            elif needed and (deadline.spent() > _PORT_SECONDS or not deadline.left()):
-                raise CommError(server.hint, [0])
-            else:
+            try:
+                server.listen(open_port(*address))
+                server.hint, address = "", None
+            except CommError as error:
+                server.hint = str(error)
+                if needed and (deadline.spent() > _PORT_SECONDS or not deadline.left()):
+                    raise CommError(server.hint, [0]) from None
                 deadline.notice(0, server.hint)
         if server.serve(deadline.left(clock.LOOK_SECONDS)):
             return
@@ -246,20 +259,19 @@ def _wait_for_all(
             raise server.absence(f"within {deadline.timeout:g} s")
 
 
-def _open_port(server: RendezvousServer, host: str, port: int) -> str:
-    """Empty, or why the port can't be had."""
+def open_port(host: str, port: int) -> socket.socket:
+    """A listener at a meeting address. Raises a CommError that says why it can't be had."""
     # A name may resolve to loopback here and not elsewhere, so only a number narrows the listener.
     own = [str(address.ip) for _, address in network.interfaces() if not address.ip.is_loopback]
     try:
-        server.listen(network.listen(host if host in own else None, port))
+        return network.listen(host if host in own else None, port)
     except OSError as error:
         state = "needs privileges" if isinstance(error, PermissionError) else "is taken"
-        return (
+        raise CommError(
             f"port {port} on {socket.gethostname()}, where rank 0 meets other hosts, {state} "
             f"({os.strerror(error.errno or 0)}); choose a free one with MASTER_PORT or "
             "ANYCOMM_ADDR=host:port"
-        )
-    return ""
+        ) from None
 
 
 def _redirect(server: RendezvousServer, hub: Hub | None) -> Redirect:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from anycomm._control import meeting, network, protocol, sockets
 from anycomm._control.client import Client
+from anycomm._control.faults import with_hosts
 from anycomm._control.handshake import Credentials, RefusedError
 from anycomm._control.meeting import Deadline
 from anycomm._control.protocol import Challenge, Redirect
@@ -40,7 +41,7 @@ def wait_for_redirect(
 ) -> Redirect:
     """Where the hub is. If it is at a port, the redirect's host is filled in."""
     while True:
-        found = _find(address, credentials, rank, deadline)
+        found = find_server(address, credentials, rank, deadline)
         if redirect := _attend(found, credentials, rank, deadline):
             return redirect
 
@@ -51,10 +52,11 @@ def _attend(
     """None if that meeting ended before it admitted this rank, who may be in time for the next."""
     client, challenge = found
     sock, admitted = client.sock, False
+    hosts = {rank: meeting.this_host()}
     try:
         peer = None if sock.family == socket.AF_UNIX else network.plain(sock.getpeername()[0])
         seconds = max(deadline.left(), _REPLY_SECONDS)
-        client.authenticate(credentials, challenge, rank, meeting.this_host(), seconds)
+        hosts[0] = client.authenticate(credentials, challenge, rank, hosts[rank], seconds)
         admitted = True
         if (reply := client.receive(deadline.timeout - deadline.spent())) is None:
             client.send(protocol.Expired(t="expired"))  # only rank 0 knows who is missing
@@ -64,6 +66,7 @@ def _attend(
             redirect["host"] = redirect["host"] or peer
             return redirect
         failure = meeting.to_error(protocol.parse(reply, protocol.Failed))
+        hosts.clear()  # rank 0 has named those that it knows
     except RefusedError as error:
         failure = CommError(f"rank 0 turned this process away as {error}")
     except protocol.WireError as error:
@@ -77,10 +80,10 @@ def _attend(
         failure = PeerLostError("rank 0 ended or was interrupted while it waited in init", [0])
     finally:
         sockets.reset(sock)
-    raise failure
+    raise with_hosts(failure, failure.ranks, hosts)
 
 
-def _find(
+def find_server(
     address: ServerAddress, credentials: Credentials, rank: int, deadline: Deadline
 ) -> _Found:
     """Try the abstract socket and the port side by side, until the server is at one."""

@@ -9,7 +9,7 @@ import socket
 
 from anycomm._control import meeting, network, protocol
 from anycomm._control.event_loop import EventLoop
-from anycomm._control.faults import name_ranks
+from anycomm._control.faults import name_ranks, with_hosts
 from anycomm._control.handshake import Credentials
 from anycomm._control.server import RankServer
 from anycomm._errors import CommError, CommTimeoutError, PeerLostError
@@ -22,9 +22,11 @@ class RendezvousServer:
         self.credentials = credentials
         self.hint = hint
         """What may explain why a rank is absent."""
+        self.hosts = {0: meeting.this_host()}
+        """Those that are known. A rank's is once it has come, if not before."""
         self._failure: CommError | None = None
         self._loop = EventLoop()
-        self._server = RankServer(self._loop, credentials, self)
+        self._server = RankServer(self._loop, credentials, self, host=self.hosts[0])
         self._server.taken.add(0)
         try:
             self.listen(network.listen_locally(name))
@@ -37,7 +39,7 @@ class RendezvousServer:
                 [0],
             ) from None
         if credentials.size > 64:
-            _allow_descriptors(2 * credentials.size + 1024)
+            allow_descriptors(2 * credentials.size + 1024)
 
     def listen(self, listener: socket.socket) -> None:
         self._server.listen(listener)
@@ -63,8 +65,7 @@ class RendezvousServer:
 
     def remote_ranks(self) -> set[int]:
         """Those on other hosts."""
-        here = meeting.this_host()
-        return {rank for rank, peer in self._server.connected.items() if peer.host != here}
+        return {rank for rank, host in self.hosts.items() if host != self.hosts[0]}
 
     def addresses_used(self) -> dict[int, str]:
         """For each rank that came over a network, this host's address at which it arrived."""
@@ -85,6 +86,7 @@ class RendezvousServer:
         """The waiting ranks raise `error` too if it is a CommError, and else lose rank 0."""
         self._server.stop_listening()
         if isinstance(error, CommError):
+            with_hosts(error, error.ranks, self.hosts)
             self._server.send(self._server.connected, meeting.to_message(error))
         self._server.close()
         self._loop.close()
@@ -92,7 +94,7 @@ class RendezvousServer:
     # What the RankServer reports
 
     def joined(self, rank: int) -> None:
-        pass
+        self.hosts[rank] = self._server.connected[rank].host
 
     def receive(self, rank: int, message: protocol.Message) -> None:
         protocol.parse(message, protocol.Expired)
@@ -104,7 +106,7 @@ class RendezvousServer:
         self._failure = self._failure or PeerLostError(text, [rank])
 
 
-def _allow_descriptors(count: int) -> None:
+def allow_descriptors(count: int) -> None:
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from collections import deque
 from collections.abc import Iterable
 from functools import partial
 from typing import Protocol
@@ -34,7 +35,7 @@ class Connection:
         self.rank: int | None = None  # set, with `host`, once it is admitted
         self.host = ""
         self.decoder = protocol.Decoder(protocol.HANDSHAKE_LIMIT)
-        self.unsent = bytearray()
+        self.unsent: deque[memoryview] = deque()  # of frames that many connections may share
 
     @property
     def open(self) -> bool:
@@ -50,9 +51,10 @@ class RankServer:
         credentials: Credentials,
         handler: Handler,
         link_timeout: float | None = None,
+        host: str = "",
     ) -> None:
         self._loop, self._credentials, self._handler = loop, credentials, handler
-        self._link_timeout = link_timeout
+        self._link_timeout, self._host = link_timeout, host
         self._listeners: list[socket.socket] = []
         self._unproven: dict[Connection, None] = {}  # oldest first
         self.connected: dict[int, Connection] = {}
@@ -74,7 +76,7 @@ class RankServer:
 
     def send(self, ranks: Iterable[int], message: Outgoing) -> None:
         """Never blocks. Ranks that are not connected are skipped."""
-        data = protocol.encode(message)
+        data = protocol.encode(message, compress=True)
         for rank in ranks:
             if rank in self.connected:
                 self._write(self.connected[rank], data)
@@ -95,13 +97,17 @@ class RankServer:
             self._drop(connection)
 
     def _accept(self, listener: socket.socket) -> None:
+        """Take all that are waiting, since a job may have more ranks than the backlog holds."""
         try:
-            if (sock := sockets.accept(listener)) is None:
-                return
+            for _ in range(self._credentials.size):
+                if (sock := sockets.accept(listener)) is None:
+                    return
+                self._challenge(sock)
         except OSError as error:
             self.accept_error = error
             self.stop_listening()
-            return
+
+    def _challenge(self, sock: socket.socket) -> None:
         if len(self._unproven) >= self._credentials.size + SPARE_CONNECTIONS:
             self._drop(next(iter(self._unproven)))
         connection = Connection(sock, handshake.challenge(self._credentials))
@@ -159,7 +165,7 @@ class RankServer:
         self.taken.add(rank)
         if self.complete:  # before the reply, so that no port is open when any init returns
             self.stop_listening()
-        self.send([rank], welcome)
+        self.send([rank], {**welcome, "host": self._host})
         self._handler.joined(rank)
 
     def _drop(
@@ -178,16 +184,19 @@ class RankServer:
             self._handler.left(connection.rank, reason)
 
     def _write(self, connection: Connection, data: bytes) -> None:
-        waiting = bool(connection.unsent)
-        connection.unsent += data
-        if not waiting:
+        connection.unsent.append(memoryview(data))
+        if len(connection.unsent) == 1:
             self._flush(connection)
 
     def _flush(self, connection: Connection) -> None:
+        unsent = connection.unsent
         try:
-            del connection.unsent[: connection.sock.send(connection.unsent, socket.MSG_NOSIGNAL)]
+            while unsent:
+                unsent[0] = unsent[0][connection.sock.send(unsent[0], socket.MSG_NOSIGNAL) :]
+                if not unsent[0]:
+                    unsent.popleft()
         except BlockingIOError:
             pass
         except OSError:
-            connection.unsent.clear()  # the next read says what happened
-        self._loop.watch_writes(connection.sock, bool(connection.unsent))
+            unsent.clear()  # the next read says what happened
+        self._loop.watch_writes(connection.sock, bool(unsent))

@@ -7,6 +7,8 @@ touches them.
 import binascii
 import itertools
 from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
 
 from anycomm._control import diagnosis, protocol
 from anycomm._control.faults import Fault, name_ranks
@@ -14,6 +16,11 @@ from anycomm._control.protocol import Answer, Message, Outgoing
 
 ANSWER_SECONDS = 0.5
 """How long ranks get to answer a query."""
+EXTENSION_RANKS = 500
+"""For every so many ranks that are asked they get half as long again, while answers still come."""
+MOST_BROADCASTS = 8
+"""So many faults go to every rank. When all ranks fail, each in its own words, passing them all on
+would be quadratic, so a later one goes only to the groups that no other has broken."""
 STRAGGLER_SECONDS = 2.0
 """How long a mismatch waits for the slower ranks' calls, so that its error can show them all."""
 BATCH_SECONDS = 0.05
@@ -48,7 +55,9 @@ class Lane:
         """How many calls all ranks have reported and agree on."""
         self.differs: int | None = None
         """The number of the first call that is known to differ."""
-        self._slowest = len(ranks)  # how many ranks have reported nothing past `verified`
+        self.least = 0
+        """How many calls all ranks have reported."""
+        self._slowest = len(ranks)  # how many ranks have reported no more than that
         self._ahead = bytearray()  # the signatures from `verified` on, as first reported
 
     def add(self, rank: int, signatures: bytes) -> None:
@@ -61,13 +70,18 @@ class Lane:
             index = count + next(at for at, (old, new) in pairs if old != new) // 8
             self.differs = index if self.differs is None else min(index, self.differs)
         self._ahead += signatures[len(known) :]
-        self._slowest -= count == self.verified
+        self._slowest -= count == self.least
         if self._slowest <= 0:
-            least = min(self.counts.values())
+            self.least = least = min(self.counts.values())
             verified = least if self.differs is None else min(least, self.differs)
             del self._ahead[: 8 * (verified - self.verified)]
             self.verified = verified
-            self._slowest = sum(count == verified for count in self.counts.values())
+            self._slowest = sum(count == least for count in self.counts.values())
+
+
+class Gather(NamedTuple):
+    ranks: list[int]
+    given: dict[int, str]
 
 
 class Group:
@@ -75,12 +89,22 @@ class Group:
 
     def __init__(self, id: int, members: list[int]) -> None:
         self.id, self.members = id, members
-        self.gathered: dict[int, str] = {}
+        self._members = set(members)
+        self.gathers: dict[int | None, Gather] = {}
+        """Those under way: one among all the members, and any among some, by their first."""
         self.lanes: dict[int, Lane] = {}
         self.closing: dict[int, protocol.Closing] = {}
         self.closed: set[int] = set()
         self.unannounced: list[int] = []
         self.failing = False  # a fault has been sent, or is being diagnosed
+        self.broken = False  # a fault has been sent
+
+    def break_by(self, fault: Fault) -> bool:
+        """Whether this is the first fault that concerns it."""
+        if self.broken or self._members.isdisjoint(fault.ranks):
+            return False
+        self.failing = self.broken = True
+        return True
 
     def ranks_of(self, lane: int) -> list[int]:
         """A negative lane is the collectives'; any other is sender * size + receiver."""
@@ -100,14 +124,14 @@ class Session:
         self._groups = {0: Group(0, list(range(size)))}
         self._present: set[int] = set()
         self._statuses: dict[int, protocol.Status] = {}
-        self._faults: list[Fault] = []
+        self._faults: dict[str, Fault] = {}  # by text
         self._losses: dict[str, list[int]] = {}
         self._queries: dict[int, Callable[[int, Answer], None]] = {}
         self._numbers = itertools.count()
 
     def joined(self, rank: int) -> None:
         self._present.add(rank)
-        for fault in self._faults:
+        for fault in itertools.islice(self._faults.values(), MOST_BROADCASTS):
             self._send([rank], protocol.FaultNotice(t="fault", fault=fault))
 
     def left(self, rank: int, reason: str | None) -> None:
@@ -138,13 +162,15 @@ class Session:
             handler(rank, message, group)
 
     def _fail(self, fault: Fault) -> None:
-        if any(fault.text == known.text for known in self._faults):
+        if fault.text in self._faults:
             return
-        self._faults.append(fault)
-        culprits = set(fault.ranks)
-        for group in self._groups.values():
-            group.failing |= not culprits.isdisjoint(group.members)
-        self._send(self._present, protocol.FaultNotice(t="fault", fault=fault))
+        self._faults[fault.text] = fault
+        broken = [group for group in self._groups.values() if group.break_by(fault)]
+        notice = protocol.FaultNotice(t="fault", fault=fault)
+        if len(self._faults) <= MOST_BROADCASTS:
+            self._send(self._present, notice)
+        elif broken:
+            self._send({rank for group in broken for rank in group.members}, notice)
 
     def _query(
         self,
@@ -165,9 +191,15 @@ class Session:
             if len(answers) == len(asked):
                 conclude()
 
+        def look(known: int, extensions: int) -> None:
+            if extensions and len(answers) > known:
+                self._later(ANSWER_SECONDS / 2, partial(look, len(answers), extensions - 1))
+            else:
+                conclude()
+
         self._queries[number] = record
         self._send(asked, question)
-        self._later(ANSWER_SECONDS, conclude)
+        self._later(ANSWER_SECONDS / 2, partial(look, -1, 1 + len(asked) // EXTENSION_RANKS))
 
     def _on_answer(self, rank: int, message: Answer) -> None:
         if record := self._queries.get(message["query"]):
@@ -186,19 +218,26 @@ class Session:
         self._send([rank], message)
 
     def _on_open(self, rank: int, message: protocol.Open) -> None:
-        if message["id"] not in self._groups:
-            self._groups[message["id"]] = Group(message["id"], message["members"])
+        if message["id"] in self._groups:
+            return
+        group = self._groups[message["id"]] = Group(message["id"], message["members"])
+        for fault in itertools.islice(self._faults.values(), MOST_BROADCASTS, None):
+            if group.break_by(fault):
+                self._send(group.members, protocol.FaultNotice(t="fault", fault=fault))
 
     def _on_gather(self, rank: int, message: protocol.Gather, group: Group) -> None:
-        group.gathered[rank] = message["value"]
-        if len(group.gathered) == len(group.members):
+        among = message.get("among")
+        key = among[0] if among else None
+        ranks, given = group.gathers.setdefault(key, Gather(among or group.members, {}))
+        given[rank] = message["value"]
+        if len(given) == len(ranks):
             values: dict[str, int] = {}
-            index = [values.setdefault(group.gathered[peer], len(values)) for peer in group.members]
-            group.gathered = {}
+            index = [values.setdefault(given[peer], len(values)) for peer in ranks]
+            del group.gathers[key]
             answer = protocol.Gathered(
                 t="gathered", group=group.id, values=list(values), index=index
             )
-            self._send(group.members, answer)
+            self._send(ranks, answer)
 
     def _on_log(self, rank: int, message: protocol.Log, group: Group) -> None:
         number = message["lane"]
@@ -219,7 +258,7 @@ class Session:
             assert lane.differs is not None
             self._diagnose_mismatch(group, number, lane.differs)
 
-        if min(lane.counts.values()) > lane.differs:
+        if lane.least > lane.differs:
             compare()
         elif differed is None:
             self._later(STRAGGLER_SECONDS, compare)
@@ -249,7 +288,8 @@ class Session:
         group.failing = True
 
         def diagnose(answers: dict[int, Answer]) -> Fault:
-            return diagnosis.Stall(answers, self._statuses, self._awaited).fault(rank, message)
+            stall = diagnosis.Stall(answers, self._statuses, self._awaited)
+            return stall.fault(rank, message, group.members)
 
         question = protocol.StateQuery(t="state", query=next(self._numbers))
         self._query(self._present, question, diagnose)
@@ -261,8 +301,14 @@ class Session:
             return list(wait.get("peers", []))
         if wait["name"] == "close":
             return [rank for rank in group.members if rank not in group.closed]
-        if group.gathered:
-            return [rank for rank in group.members if rank not in group.gathered]
+        if group.gathers:  # the others can't join one among all until those among some are over
+            gathers = [each for key, each in group.gathers.items() if key is not None]
+            return [
+                rank
+                for ranks, given in gathers or group.gathers.values()
+                for rank in ranks
+                if rank not in given
+            ]
         if wait["name"] == "init":
             return []
         key = str(group.id)

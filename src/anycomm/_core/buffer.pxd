@@ -2,6 +2,9 @@ cimport cython
 from libc.stdint cimport int64_t
 from span cimport Layout, Span
 
+cdef extern from "Python.h":
+    Py_ssize_t references "Py_REFCNT"(void *)
+
 # Positions in DTYPES.
 cdef enum:
     BOOL = 0

@@ -5,6 +5,7 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 
+from anycomm._core.buffer cimport references
 from anycomm._core.operations cimport Operation
 from anycomm._core.view cimport INLINE_DIMS
 
@@ -18,7 +19,6 @@ cdef extern from "Python.h":
     ctypedef struct PyCodeObject:
         pass
     PyFrameObject *PyEval_GetFrame()
-    Py_ssize_t references "Py_REFCNT"(PyObject *)
     PyObject **items_of "PySequence_Fast_ITEMS"(object)
     int PyFrame_GetLasti(PyFrameObject *)
     int PyCode_Addr2Line(PyCodeObject *, int)

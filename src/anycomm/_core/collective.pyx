@@ -10,14 +10,16 @@ from anycomm._core.buffer cimport UINT8, Buffer, part, span_of
 from anycomm._core.call_log cimport REFUSED, bare_call, new_call
 from anycomm._core.checker cimport PEERS_READY, PENDING
 from anycomm._core.drivers cimport (
-    GENERIC, NATIVE, NOTHING, SUM_AND_DIVIDE, Arguments, Driver, Route, takes,
+    CARRIED, GENERIC, NATIVE, NOTHING, SUM_AND_DIVIDE, TWO_LEVEL, Arguments, Driver, Route, Way,
+    takes,
 )
 from anycomm._core.health cimport OPEN
 from anycomm._core.operations cimport (
     IN_PLACE, NO_ARRAY, ONE_ROW, ROOT, SAME_ROWS, Operation, includes, largest_buffer,
 )
 from anycomm._core.request cimport (
-    GENERIC_PATH, NATIVE_PATH, RUNNING, Executor, Request, reclaim, take_number,
+    GENERIC_PATH, NATIVE_PATH, RUNNING, TWO_LEVEL_PATH, Executor, Path, Request, reclaim,
+    take_number,
 )
 from anycomm._core.staging cimport HOST_MEMORY, Staging, in_place_on
 from anycomm._core.streams cimport Streams
@@ -114,7 +116,7 @@ cdef Collective prepare(Executor executor, Operation op, x, out, reduction, root
         request.out, given.out = target_holder, target.span
     request.nbytes = largest_buffer(op, given.x.nbytes, given.out.nbytes, size)
     executor.collective_driver.route(&given.route, op, common.code, how, request.nbytes)
-    request.path = NATIVE_PATH if given.route.way in (NATIVE, SUM_AND_DIVIDE) else GENERIC_PATH
+    request.path = path_of(executor.collective_driver, given.route.way)
     if (
         (reads and not takes(executor.collective_driver, &source))
         or (writes and not takes(executor.collective_driver, &target))
@@ -125,6 +127,14 @@ cdef Collective prepare(Executor executor, Operation op, x, out, reduction, root
     elif op.overlap == IN_PLACE and not op.reducing:  # the root of a broadcast
         request.result = x
     return request
+
+
+cdef inline Path path_of(Driver driver, Way way) noexcept:
+    if way in (NATIVE, SUM_AND_DIVIDE):
+        return NATIVE_PATH
+    if driver.two_level is not None and way in (NOTHING, CARRIED, TWO_LEVEL):  # as its check does
+        return TWO_LEVEL_PATH
+    return GENERIC_PATH
 
 
 cdef int stage(Collective request, bint aside) except -1:
@@ -171,7 +181,7 @@ cdef Collective prepare_barrier(Executor executor, Operation op, bint blocking):
     request.call, request.arguments.route.way = bare_call(op, -1, -1), NOTHING
     if not executor.checker.is_barrier:
         driver.route(&request.arguments.route, op, UINT8, -1, 0)
-    request.path = NATIVE_PATH if request.arguments.route.way == NATIVE else GENERIC_PATH
+    request.path = path_of(driver, request.arguments.route.way)
     if driver.addresses_host:
         return request
     if driver.streams is not None and request.path == NATIVE_PATH:
@@ -209,7 +219,6 @@ cdef int refuse(Executor executor, Operation op, object error) except -1:
     Refused calls match each other and nothing else, so if every rank refuses, all may go on.
     """
     cdef Collective request
-    cdef bint raised = executor.health.raised
     if executor.size == 1 or executor.health.state != OPEN:
         return 0
     try:
@@ -218,7 +227,7 @@ cdef int refuse(Executor executor, Operation op, object error) except -1:
     except BaseException as second:
         raise executor.fail(second, None, False)
     try:
-        executor.submit(request)
+        executor.submit(request, False)
     except CommError:
-        executor.health.raised = raised  # the caller's own error comes first
+        pass  # the caller's own error comes first
     return 0

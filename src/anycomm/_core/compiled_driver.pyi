@@ -1,6 +1,5 @@
 from typing import final
 
-from anycomm._core.checker import Checker
 from anycomm._core.drivers import Driver
 from anycomm.plugin import Backend
 
@@ -9,6 +8,3 @@ class CompiledDriver(Driver):
     @staticmethod
     def can_drive(backend: Backend) -> bool: ...
     def __init__(self, backend: Backend, checks: bool) -> None: ...
-
-@final
-class InBandChecker(Checker): ...

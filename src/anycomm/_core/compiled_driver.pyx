@@ -11,7 +11,6 @@ from wait cimport POLL_DONE, Poll, WaitWord
 
 from anycomm._core.buffer cimport span_of
 from anycomm._core.call_log cimport Call
-from anycomm._core.checker cimport CLEARED, PEERS_READY, Checker
 from anycomm._core.drivers cimport NOTHING, Arguments, Driver
 from anycomm._core.operations cimport Operation
 from anycomm._core.staging cimport Memory
@@ -103,23 +102,3 @@ cdef class CompiledDriver(Driver):
                 span = span_of(data)
                 handles.append(self.start_message(None, &span, peer, sending, False))
         return steps_of(iter(handles))  # a poll of any advances all
-
-
-@cython.final
-cdef class InBandChecker(Checker):
-    """It clears every call at once, since a CompiledDriver does the comparing."""
-
-    cdef bint blocking
-
-    def __init__(self):
-        self.is_barrier = True
-
-    cdef int announce(self, Call call, bint blocking) except -1:
-        self.blocking = blocking
-        return 0
-
-    cdef int collective(self, Call call, bint must_meet) except -1:
-        return PEERS_READY if self.blocking else CLEARED
-
-    cdef int message(self, Call call, bint empty) except -1:
-        return PEERS_READY

@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 from span cimport Span
+from wire cimport Wire
 
 from anycomm._core.buffer cimport Buffer
 from anycomm._core.call_log cimport Call
@@ -15,6 +16,8 @@ cdef enum Way:
     NATIVE           # the backend's own method
     SUM_AND_DIVIDE   # an average, by the backend's own sum
     GENERIC          # an algorithm on `post`
+    CARRIED          # the data travels with the check
+    TWO_LEVEL        # in shared memory within each host, and on `post` between them
 
 # How a collective runs, and what the backend is told that it reduces.
 cdef struct Route:
@@ -41,20 +44,25 @@ cdef class Driver:
     cdef readonly int rank, size
     cdef readonly bint stream_ordered, abort_wakes_callers
     cdef readonly bint addresses_host, addresses_device
+    cdef public object two_level   # its `TwoLevel`, if the channel has one
     cdef bint polled, takes_batches, takes_strided
     cdef object algorithms, backend_post, backend_receive
     cdef list methods
+    cdef Wire *wire  # if the backend has one, until it ends
     cdef KnownRoute[NATIVE_COUNT] routes
 
+    cdef int let_go(self) except -1
     cdef int route(
         self, Route *route, Operation op, int code, int reduction, int64_t nbytes
     ) except -1
+    cdef int way_of(self, Operation op, Route *route, int64_t nbytes) except -1
     cdef object collective(
         self, Operation op, Arguments *given, object x_holder, object out_holder, Memory memory,
         Call call,
     )
     cdef object call(self, object method, tuple arguments, bint block)
     cdef object post(self, object sends, object recvs, object stream, bint block)
+    cdef object swap(self, tuple sends, tuple recvs)
     cdef object expect(self, Span *span, object holder, int peer)
     cdef object message(
         self, Call call, Span *span, object holder, object expected, Memory memory, bint block
@@ -67,6 +75,7 @@ cdef class Context:
     cdef readonly Memory memory
     cdef readonly int rank, size
     cdef bint block
+    cdef list ranks  # in the channel, if it has only some of them
 
     cdef object post(self, object sends, object recvs)
 

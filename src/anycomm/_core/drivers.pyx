@@ -5,8 +5,10 @@ to be making the call, so that the library may block in it. The communicator's l
 """
 
 cimport cython
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int64_t
 from span cimport Span
+from wire cimport WIRE_CAPSULE, Wire
 
 from anycomm._core.buffer cimport (
     AVG, BOOL, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, MAX, MIN, SUM, UINT8, Buffer, as_dtype,
@@ -16,6 +18,7 @@ from anycomm._core.call_log cimport Call
 from anycomm._core.operations cimport (
     BARRIER, BROADCAST, NATIVE_COUNT, OPERATIONS, Operation, largest_buffer,
 )
+from anycomm._core.progress cimport keep_moving
 from anycomm._core.staging cimport HOST_MEMORY, Memory
 from anycomm._core.steps cimport steps_of
 from anycomm._core.streams cimport Streams
@@ -45,13 +48,22 @@ cdef class Driver:
         self.addresses_device = backend.device != CPU and backend.addresses(backend.device)
         self.backend_post, self.backend_receive = backend.post, backend.receive
         self.methods = [getattr(backend, name) for name in list(OPERATIONS)[:NATIVE_COUNT]]
+        if PyCapsule_IsValid(getattr(backend, "_wire", None), WIRE_CAPSULE):
+            self.wire = <Wire *>PyCapsule_GetPointer(backend._wire, WIRE_CAPSULE)
+            keep_moving(self.wire, True)
 
     def end(self, bint orderly):
         """Close or abort the backend, once, and let go of it."""
-        backend, self.backend = self.backend, None
-        self.backend_post = self.backend_receive = self.methods = None
+        backend = self.backend
+        self.let_go()
         if backend is not None:
             backend.close() if orderly else backend.abort()
+
+    cdef int let_go(self) except -1:
+        self.backend = self.backend_post = self.backend_receive = self.methods = None
+        cdef Wire *wire = self.wire
+        self.wire = NULL
+        return 0 if wire == NULL else keep_moving(wire, False)
 
     def abandon(self):
         """End the backend after a close that left work in flight, though nothing has failed."""
@@ -75,23 +87,29 @@ cdef class Driver:
             route.code, route.reduction = UINT8, MAX if reduction in (SUM, MAX) else MIN
         elif code in (COMPLEX64, COMPLEX128):
             route.code = FLOAT32 if code == COMPLEX64 else FLOAT64
-        name = REDUCTIONS[route.reduction] if reduction >= 0 else None
-        backend = self.backend  # None if it has been aborted meanwhile, and then nothing will run
-        if backend is None or (not nbytes and (op is not BARRIER or self.size == 1)):
+        if not nbytes and (op is not BARRIER or self.size == 1):
             route.way = NOTHING
-        elif self.size == 1:
-            route.way = COPY
-        elif backend.supports(op.name, DTYPES[route.code], name, nbytes):
-            route.way = NATIVE
-        elif (
-            reduction == AVG and route.code in (FLOAT32, FLOAT64)
-            and backend.supports(op.name, DTYPES[route.code], "sum", nbytes)
-        ):
-            route.way = SUM_AND_DIVIDE
         else:
-            route.way = GENERIC
+            route.way = COPY if self.size == 1 else <Way>self.way_of(op, route, nbytes)
         latest[0] = KnownRoute(route[0], nbytes, code, reduction, True)
         return 0
+
+    cdef int way_of(self, Operation op, Route *route, int64_t nbytes) except -1:
+        """The Way of a collective that moves data between ranks."""
+        name = REDUCTIONS[route.reduction] if route.reduction >= 0 else None
+        backend = self.backend
+        if backend is None:  # it has been aborted meanwhile, and so nothing will run
+            return NOTHING
+        if self.two_level is not None and self.two_level.takes(op.name, nbytes):
+            return TWO_LEVEL
+        if backend.supports(op.name, DTYPES[route.code], name, nbytes):
+            return NATIVE
+        if (
+            route.reduction == AVG and route.code in (FLOAT32, FLOAT64)
+            and backend.supports(op.name, DTYPES[route.code], "sum", nbytes)
+        ):
+            return SUM_AND_DIVIDE
+        return GENERIC
 
     cdef object collective(
         self, Operation op, Arguments *given, object x_holder, object out_holder, Memory memory,
@@ -128,7 +146,10 @@ cdef class Driver:
             arguments = x, out, stream, blocking
         if route.way == NATIVE:
             return self.call(self.methods[op.index], arguments, block)
-        algorithm = self.algorithms.generic if route.way == GENERIC else self.algorithms.average
+        if route.way == TWO_LEVEL:  # its steps overlap, so none may block
+            algorithm, block = self.two_level.run, False
+        else:
+            algorithm = self.algorithms.generic if route.way == GENERIC else self.algorithms.average
         return steps_of(algorithm(new_context(self, memory, block), op.name, *arguments[:-2]))
 
     cdef object call(self, object method, tuple arguments, bint block):
@@ -136,6 +157,10 @@ cdef class Driver:
 
     cdef object post(self, object sends, object recvs, object stream, bint block):
         return self.backend_post(sends, recvs, stream)
+
+    cdef object swap(self, tuple sends, tuple recvs):
+        """`post` for at most one of each, in host memory, with nothing else in flight."""
+        return self.post(sends, recvs, 0, False)
 
     cdef object expect(self, Span *span, object holder, int peer):
         """Start a receive before its sender has come, if that helps. `message` gets the result."""
@@ -193,6 +218,14 @@ cdef class WorkerDriver(Driver):
             + [(("to", send[1]), post, ((send,), (), stream)) for send in sends]
         )
 
+    cdef object swap(self, tuple sends, tuple recvs):
+        expected = self.backend.expect(*recvs[0]) if sends and recvs else None
+        if expected is None:
+            return self.post(sends, recvs, 0, False)
+        return self.workers.start(
+            [("collective", send_and_wait, (self.backend_post, sends, expected))]
+        )
+
     cdef object expect(self, Span *span, object holder, int peer):
         return self.backend.expect(buffer_of(span, holder, UINT8), peer)
 
@@ -204,6 +237,11 @@ cdef class WorkerDriver(Driver):
         if not block:
             return self.workers.start([(("from", call.peer), expected, ())])
         expected()
+
+
+def send_and_wait(post, sends, expected):
+    post(sends, (), 0)
+    expected()
 
 
 cdef class StreamDriver(Driver):
@@ -241,6 +279,12 @@ cdef class Context:
     def of(Driver driver not None, Memory memory not None):
         return new_context(driver, memory, False)
 
+    def among(self, list ranks):
+        """The context of some of the ranks, this one included. It is only for messages."""
+        cdef Context some = new_context(self.driver, self.memory, False)
+        some.ranks, some.rank, some.size = ranks, ranks.index(self.rank), len(ranks)
+        return some
+
     def transfer(self, sends, recvs):
         """One round of messages. Peers are taken modulo the size, and empty buffers left out."""
         if self.memory is HOST_MEMORY or self.driver.stream_ordered:
@@ -253,7 +297,7 @@ cdef class Context:
         yield self.post(sends, recvs)
 
     cdef object post(self, object sends, object recvs):
-        sends, recvs = as_transfers(sends, self.size), as_transfers(recvs, self.size)
+        sends, recvs = as_transfers(self, sends), as_transfers(self, recvs)
         if sends or recvs:
             return self.driver.post(sends, recvs, self.memory.stream, self.block)
 
@@ -283,6 +327,9 @@ cdef class Context:
         return self.driver.collective(op, &arguments, x, out, self.memory, None)
 
 
-cdef list as_transfers(object pairs, int size):
+cdef list as_transfers(Context context, object pairs):
     cdef Buffer data
-    return [(as_dtype(data, UINT8), peer % size) for data, peer in pairs if data.nbytes]
+    ranks = range(context.size) if context.ranks is None else context.ranks
+    return [
+        (as_dtype(data, UINT8), ranks[peer % context.size]) for data, peer in pairs if data.nbytes
+    ]

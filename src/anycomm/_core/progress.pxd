@@ -1,3 +1,6 @@
+from wire cimport Wire
+
+
 cdef class Advanceable:
     # Under the GIL, by any thread.
     cdef int active    # its queues that are not empty
@@ -10,3 +13,5 @@ cdef class Advanceable:
 cdef int watch(Advanceable executor) except -1
 cdef bint others_active(Advanceable executor) noexcept
 cdef int advance_others(Advanceable executor) except -1
+cdef int keep_moving(Wire *wire, bint is_open) except -1
+cdef bint nudge_libraries(bint due) except -1

@@ -9,13 +9,17 @@ cdef enum:
     NAP_MICROSECONDS = 1000
     LINGER_NAPS = 100  # waking the thread costs more than a small message, so it stays up a while
 
+ctypedef void (*Nudge)() noexcept nogil
+
 cdef double CHECK_SECONDS = 0.05
 
 # The executors that may have requests which no thread is waiting for. Under the GIL, by any thread.
 cdef list executors = []
+cdef int open_wires = 0
 cdef bint started = False
 # Written under the GIL. The progress thread reads it without, to know when to take the GIL.
 cdef volatile int watched = 0
+cdef Nudge nudge = NULL
 cdef WaitWord wait_word
 
 
@@ -28,11 +32,16 @@ cdef class Advanceable:
 
 
 cdef int watch(Advanceable executor) except -1:
-    global started, watched
+    global watched
     if executor.watched:
         return 0
     executors.append(executor)
     executor.watched, watched = True, len(executors)
+    return wake()
+
+
+cdef int wake() except -1:
+    global started
     wake_sleepers(&wait_word)
     if not started:
         try:
@@ -62,26 +71,50 @@ cdef int advance_others(Advanceable executor) except -1:
     return moved
 
 
+cdef int keep_moving(Wire *wire, bint is_open) except -1:
+    """While a wire is open its library is nudged: by a thread that waits, or else by this one.
+
+    Or a rank that has gone on to something else could stall a peer, and then wait for it.
+    """
+    global open_wires, nudge
+    open_wires += 1 if is_open else -1
+    nudge = wire.nudge if open_wires else NULL  # a process has only one such library
+    return wake() if is_open else 0
+
+
+cdef bint nudge_libraries(bint due) except -1:
+    """Whether there is a library to nudge; if `due`, nudge it."""
+    cdef Nudge function = nudge
+    if function != NULL and due:
+        with nogil:
+            function()
+    return function != NULL
+
+
 def forget():
     """In a forked child, which has neither the thread nor any right to the requests."""
-    global started, watched
+    global started, watched, open_wires, nudge
     executors.clear()
-    started, watched = False, 0
+    started, watched, open_wires, nudge = False, 0, 0, NULL
 
 
-cdef int any_watched(void *unused) noexcept nogil:
-    return POLL_DONE if watched else POLL_IDLE
+cdef int has_news(void *known_nudge) noexcept nogil:
+    return POLL_DONE if watched or <void *>nudge != known_nudge else POLL_IDLE
 
 
 cdef void nap(int microseconds) noexcept nogil:
     """Sleep for that long, and then until there is work."""
     cdef int naps = 0
+    cdef Nudge function
     usleep(microseconds)
     while not watched and naps < LINGER_NAPS:
         usleep(NAP_MICROSECONDS)
         naps += 1
     while not watched:
-        wait_on(&wait_word, any_watched, NULL, 3600, 1)
+        function = nudge
+        if function != NULL:
+            function()
+        wait_on(&wait_word, has_news, <void *>function, CHECK_SECONDS if function else 3600, 1)
 
 
 cdef bint advance_all(bint check) except -1:
@@ -113,6 +146,7 @@ def run():
         now = clock_now()
         check = now - checked_at > CHECK_SECONDS
         checked_at = now if check else checked_at
+        nudge_libraries(check)
         if advance_all(check) or not watched:
             moved_at = now
         # A poll that took long was moving data, so the next follows at once.

@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from anycomm._core.buffer cimport references
 from anycomm._core.call_log cimport Call, CallLog
 from anycomm._core.checker cimport Checker
 from anycomm._core.drivers cimport Driver
@@ -8,9 +9,6 @@ from anycomm._core.health cimport Health, leave, this_thread
 from anycomm._core.progress cimport Advanceable
 from anycomm._core.staging cimport Staging
 from anycomm._core.streams cimport StreamUse
-
-cdef extern from "Python.h":
-    Py_ssize_t references "Py_REFCNT"(void *)
 
 cdef enum Phase:
     QUEUED
@@ -25,6 +23,7 @@ cdef enum Path:
     NATIVE_PATH
     GENERIC_PATH
     STAGED_PATH
+    TWO_LEVEL_PATH
 
 
 cdef class Executor
@@ -111,8 +110,8 @@ cdef class Executor(Advanceable):
     cpdef int prepare_to_block(self, Driver driver, blocker) except -1
     cdef int activate(self, Queue queue) except -1
     cdef object run(self, Request request, bint async_op)
-    cdef int submit(self, Request request) except -1
-    cdef int advance(self, Request focus, bint everything) except -1
+    cdef int submit(self, Request request, bint tell=*) except -1
+    cdef int advance(self, Request focus, bint everything, bint tell=*) except -1
     cdef int advance_queues(self) except -1
     cdef int poll_streams(self) except -1
     cdef int wait(self, Request request, Phase until, tuple others=*) except -1
@@ -121,8 +120,8 @@ cdef class Executor(Advanceable):
     cdef int sleep_on(self, Request request, object handle, double seconds, double idle) except -1
     cdef int look(self, Request request, double now) except -1
     cdef object error_of(self, Request request, double now)
-    cdef object fail(self, object error, Request request, bint in_backend)
-    cdef object fail_locked(self, object error)
+    cdef object fail(self, object error, Request request, bint in_backend, bint tell=*)
+    cdef object fail_locked(self, object error, bint tell)
 
 
 cdef inline bint is_mine(Request request) noexcept:

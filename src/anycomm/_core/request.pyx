@@ -18,10 +18,12 @@ from anycomm._core.checker cimport Checker
 from anycomm._core.clock cimport running_time
 from anycomm._core.drivers cimport Driver
 from anycomm._core.health cimport OPEN, Health, is_free, leave, this_thread, try_lock, unlock
-from anycomm._core.progress cimport Advanceable, advance_others, others_active, watch
+from anycomm._core.progress cimport (
+    Advanceable, advance_others, nudge_libraries, others_active, watch,
+)
 from anycomm._core.staging cimport Staging
 from anycomm._core.steps cimport (
-    CANNOT_SLEEP, FINISHED, UNFINISHED, CompiledHandle, Steps, innermost, poll,
+    CANNOT_SLEEP, FINISHED, UNFINISHED, CompiledHandle, Steps, WireHandle, innermost, poll,
 )
 from anycomm._core.streams cimport StreamUse
 from anycomm._core.view cimport View, interned
@@ -33,6 +35,7 @@ from anycomm._errors import CommError
 cdef object CPU = _CPU
 cdef double SLICE_SECONDS = 0.05  # between two looks at faults and deadlines
 cdef double SPIN_SECONDS = 5e-6
+cdef double WIRE_SPIN_SECONDS = 50e-6  # between two yields; a reply from another host takes as long
 cdef double CONTENDED_SECONDS = 10
 cdef enum:
     IDLE_QUEUES = 8  # so many may stay listed while empty
@@ -367,17 +370,17 @@ cdef class Executor(Advanceable):
         result, request.result = request.result, None
         return result
 
-    cdef int submit(self, Request request) except -1:
+    cdef int submit(self, Request request, bint tell=True) except -1:
         """Queue a request. One that this thread won't wait for now is started, if it can start."""
         try:
             request.owner = this_thread() if request.blocking else NULL
             request.enqueue()
             if not request.blocking:
-                self.advance(request, False)
+                self.advance(request, False, tell)
                 if self.active:
                     watch(self)
         except BaseException as error:
-            raise self.fail(error, request, False)
+            raise self.fail(error, request, False, tell)
         return 0
 
     cdef int activate(self, Queue queue) except -1:
@@ -390,10 +393,10 @@ cdef class Executor(Advanceable):
 
     # Advancing
 
-    cdef int advance(self, Request focus, bint everything) except -1:
+    cdef int advance(self, Request focus, bint everything, bint tell=True) except -1:
         """Advance `focus`, and with `everything` the other queues too; true if anything moved.
 
-        It does nothing while another thread is doing the same.
+        It does nothing while another thread is doing the same. `tell` is as in `fail`.
         """
         cdef int moved = False
         if not try_lock(self.health):
@@ -406,7 +409,7 @@ cdef class Executor(Advanceable):
             if everything and (focus is None or focus.phase != DONE):
                 moved |= self.advance_queues()
         except BaseException as error:
-            raise self.fail_locked(error)
+            raise self.fail_locked(error, tell)
         unlock(self.health)
         return moved
 
@@ -436,14 +439,14 @@ cdef class Executor(Advanceable):
         return 0
 
     cdef int advance_unattended(self, bint check) except -1:
+        """A fault is left for the communicator's next call to raise."""
         cdef Request request
-        cdef bint raised = self.health.raised
         cdef double now
         try:
             if check or self.enqueued == self.enqueued_at_look:  # else the caller is polling
                 self.poll_streams()
             self.enqueued_at_look = self.enqueued
-            moved = self.advance(None, True)
+            moved = self.advance(None, True, False)
             if check:
                 now = clock_now()
                 for request in self.unfinished():
@@ -453,9 +456,6 @@ cdef class Executor(Advanceable):
             return moved
         except CommError:
             return False
-        finally:
-            if self.health.halted:
-                self.health.raised = raised  # the communicator's next call will raise the fault
 
     # Waiting
 
@@ -521,9 +521,12 @@ cdef class Executor(Advanceable):
         # MPI moves data only while it is polled, so a larger message is polled for longer.
         cdef bint eager = idle < YIELD_SECONDS + 1e-9 * request.nbytes
         cdef bint polled = self.message_driver is None or self.message_driver.polled
+        cdef double longest = SLICE_SECONDS
+        if nudge_libraries(idle >= YIELD_SECONDS):
+            longest = min(longest, YIELD_SECONDS + idle / 2)
         if is_free(self.health):  # else the lock's holder needs the GIL
             if alone or not (eager and polled):
-                if request.sleep(SLICE_SECONDS if alone else nap, idle):
+                if request.sleep(longest if alone else nap, idle):
                     return 0
             if idle < SPIN_SECONDS and polled and may_spin():
                 cpu_relax()
@@ -549,11 +552,14 @@ cdef class Executor(Advanceable):
             if type(handle) is CompiledHandle:
                 compiled, slept = <CompiledHandle>handle, UNFINISHED
                 must_sleep = compiled.poll_until_idle(seconds, idle)
+            elif type(handle) is WireHandle:
+                if idle < YIELD_SECONDS and may_spin():
+                    slept = FINISHED if (<WireHandle>handle).poll(WIRE_SPIN_SECONDS) else slept
             elif PyObject_HasAttr(handle, "wait") and clock_now() >= self.contended_until:
                 self.sleeping = True  # with the lock, since this is a call on the backend
                 slept = FINISHED if handle.wait(seconds) else UNFINISHED
         except BaseException as error:
-            raise self.fail_locked(error)
+            raise self.fail_locked(error, True)
         if slept == FINISHED and steps is not None:
             steps.handle, slept = None, UNFINISHED
         self.sleeping = False
@@ -586,25 +592,28 @@ cdef class Executor(Advanceable):
 
     # Failing
 
-    cdef object fail(self, object error, Request request, bint in_backend):
-        """Break the communicator, because a request was cut short. Gives what to raise."""
+    cdef object fail(self, object error, Request request, bint in_backend, bint tell=True):
+        """Break the communicator, because a request was cut short. Gives what to raise.
+
+        `tell` is false if the program won't see that error.
+        """
         self.health.halt()
         self.health.explaining += 1
         try:
             calls = [] if request is None else request.calls()
             error = self.health.explain(error, calls[0] if calls else None, in_backend)
-            self.health.raised = True
+            self.health.raised |= tell
             return error
         finally:
             self.health.explaining -= 1
 
-    cdef object fail_locked(self, object error):
+    cdef object fail_locked(self, object error, bint tell):
         cdef Request request = self.health.inside
         self.health.halt()
         self.health.holder = self.health.running = NULL
         self.sleeping = False
         try:
-            return self.fail(error, request, True)
+            return self.fail(error, request, True, tell)
         finally:
             leave(self.health)
 
@@ -643,7 +652,7 @@ cdef class Executor(Advanceable):
     @property
     def last_path(self):
         """How the latest call ran."""
-        return ("native", "generic", "staged")[self.path]
+        return ("native", "generic", "staged", "two-level")[self.path]
 
 
 def wait_any(works):

@@ -2,11 +2,42 @@
 
 cimport cython
 
-from anycomm._core.buffer cimport UINT8, Buffer, allocate, copy
+from anycomm._core.buffer cimport UINT8, Buffer, allocate, copy, part, references
 from anycomm._core.streams cimport Streams
 from anycomm._core.view cimport View, pack, unpack
 
 from anycomm._device import CPU
+
+cdef enum:
+    LEAST_POOLED_BYTES = 128 << 10  # malloc keeps smaller blocks itself
+    POOL_BYTES = 64 << 20
+    POOL_BLOCKS = 32
+
+cdef list pool = []  # the latest copies' memory, the most recent last; under the GIL
+
+
+cdef Buffer pooled(Py_ssize_t nbytes):
+    """Memory for a copy. New pages cost more than the copying does, so it is used again."""
+    cdef Buffer block
+    cdef Py_ssize_t at, total = 0
+    if not LEAST_POOLED_BYTES <= nbytes <= POOL_BYTES:
+        return allocate(nbytes)
+    for at in reversed(range(len(pool))):
+        block = <Buffer>pool[at]
+        # Whatever uses any part of a block refers to its owner.
+        if nbytes <= block.nbytes <= 2 * nbytes and references(<void *>block.owner) == 1:
+            del pool[at]
+            break
+    else:
+        block = allocate(nbytes)
+    cdef Buffer data = part(block, 0, nbytes, UINT8)
+    pool.append(block)
+    for at in reversed(range(len(pool))):
+        total += (<Buffer>pool[at]).nbytes
+        if total > POOL_BYTES or len(pool) - at > POOL_BLOCKS:
+            del pool[: at + 1]
+            break
+    return data
 
 
 cdef class Memory:
@@ -57,7 +88,7 @@ cdef class Staging:
         """Where the backend reads the array."""
         if view.contiguous:
             return view.as_buffer(UINT8)
-        cdef Buffer data = allocate(view.nbytes)
+        cdef Buffer data = pooled(view.nbytes)
         self.loads = self.loads or []
         self.loads.append((view, data))
         return data
@@ -66,7 +97,7 @@ cdef class Staging:
         """Where the backend writes the array. With `keep` it starts with the array's values."""
         if view.contiguous:
             return view.as_buffer(UINT8)
-        cdef Buffer data = Staging.source(self, view) if keep else allocate(view.nbytes)
+        cdef Buffer data = Staging.source(self, view) if keep else pooled(view.nbytes)
         self.stores = self.stores or []
         self.stores.append((view, data))
         return data

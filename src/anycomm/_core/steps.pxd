@@ -1,6 +1,9 @@
 cimport cython
 from compiled_channel cimport CompiledChannel, Message
+from libc.stdint cimport uintptr_t
+from span cimport Span
 from wait cimport Poll, WaitWord
+from wire cimport Wire
 
 cdef enum Slept:
     CANNOT_SLEEP
@@ -8,9 +11,23 @@ cdef enum Slept:
     FINISHED
 
 
-@cython.final
 cdef class Steps:
     cdef object generator, handle
+
+    cdef object resume(self)
+
+
+@cython.final
+cdef class WireHandle:
+    cdef object backend
+    cdef Wire *wire
+    cdef uintptr_t[2] requests
+    cdef int count, finished
+
+    cdef int test(self) noexcept nogil
+    cdef bint start(self, Span *sent, Span *received, int peer) except -1
+    cdef bint poll(self, double seconds) except -1
+    cdef inline bint outcome(self, int code) except -1
 
 
 @cython.final

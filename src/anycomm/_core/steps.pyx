@@ -1,6 +1,7 @@
-"""Polls handles: a backend's own, a compiled channel's, or a generator's that yields them."""
+"""Polls handles: a backend's own, a compiled channel's, a wire's, or steps that give them."""
 
 cimport cython
+from span cimport Span
 from wait cimport (
     POLL_DONE, POLL_IDLE, POLL_MOVED, add_sleeper, clock_now, poll_eagerly, poll_while_moving,
     remove_sleeper, sleep_until, spin_on,
@@ -11,7 +12,6 @@ from anycomm._core.buffer cimport RELEASE_GIL_BYTES
 from anycomm._core.checker import CallsDiffer
 
 
-@cython.final
 cdef class Steps:
     """A generator as a handle. It yields each handle that it must wait for, or None."""
 
@@ -20,6 +20,10 @@ cdef class Steps:
 
     def done(self):
         return poll(self) == POLL_DONE
+
+    cdef object resume(self):
+        """The next handle to wait for, or None; `self` if there is no more to do."""
+        return next(self.generator, self)
 
 
 cdef Steps steps_of(object generator):
@@ -31,7 +35,9 @@ cdef Steps steps_of(object generator):
 cdef int poll(object handle) except -1:
     if type(handle) is CompiledHandle:
         return (<CompiledHandle>handle).poll(False)
-    if type(handle) is not Steps:
+    if type(handle) is WireHandle:
+        return POLL_DONE if (<WireHandle>handle).poll(0) else POLL_IDLE
+    if not isinstance(handle, Steps):
         return POLL_DONE if handle.done() else POLL_IDLE
     cdef Steps steps = <Steps>handle
     cdef int state, moved = POLL_IDLE
@@ -41,7 +47,7 @@ cdef int poll(object handle) except -1:
             if state != POLL_DONE:
                 return state or moved
         steps.handle = None
-        handle = next(steps.generator, steps)
+        handle = steps.resume()
         if handle is steps:
             return POLL_DONE
         steps.handle, moved = handle, POLL_MOVED
@@ -50,10 +56,54 @@ cdef int poll(object handle) except -1:
 cdef Steps innermost(object handle):
     """The Steps within `handle` that wait for another kind of handle; None if it is not Steps."""
     cdef Steps steps = None
-    while type(handle) is Steps:
+    while isinstance(handle, Steps):
         steps = <Steps>handle
         handle = steps.handle
     return steps
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class WireHandle:
+    """A handle on a send, a receive or both. Its methods give true once they are complete."""
+
+    cdef int test(self) noexcept nogil:
+        cdef int code = 0, flag = True
+        while self.finished < self.count and flag and not code:
+            code = self.wire.test(&self.requests[self.finished], &flag)
+            self.finished += flag != 0
+        return code
+
+    cdef bint start(self, Span *sent, Span *received, int peer) except -1:
+        """The send goes first, since the peer may be waiting. A receive is not yet polled."""
+        cdef Wire *wire = self.wire
+        cdef int code = 0
+        with nogil:
+            if sent.nbytes:
+                self.count = 1
+                code = wire.start(wire, True, sent.data, sent.nbytes, peer, self.requests)
+                code = code or self.test()
+            if received.nbytes and not code:
+                code = wire.start(
+                    wire, False, received.data, received.nbytes, peer, &self.requests[self.count]
+                )
+                self.count += 1
+        return self.outcome(code)
+
+    cdef bint poll(self, double seconds) except -1:
+        """Poll once, or for that long."""
+        cdef double end = clock_now() + seconds if seconds else 0
+        with nogil:
+            code = self.test()
+            while end and not code and self.finished < self.count and clock_now() < end:
+                code = self.test()
+        return self.outcome(code)
+
+    cdef inline bint outcome(self, int code) except -1:
+        if code:
+            self.backend._check(code)
+        return self.finished == self.count
 
 
 @cython.final

@@ -8,9 +8,8 @@ before the next hook runs. Small ones are too, wherever they came from, since th
 cimport cython
 cimport numpy as cnp
 from cpython.list cimport PyList_GET_ITEM
-from cpython.object cimport PyObject
 
-from anycomm._core.buffer cimport UINT8, host_buffer
+from anycomm._core.buffer cimport UINT8, host_buffer, references
 from anycomm._core.view cimport ArrayKind, View, kind_of, view_of
 from anycomm._objects.layout cimport in_memory_order, restride, strides_on_arrival
 
@@ -30,7 +29,6 @@ cnp.import_array()
 
 cdef extern from "Python.h":
     int clear_list "PyList_SetSlice"(list, Py_ssize_t, Py_ssize_t, void *) except -1
-    Py_ssize_t references "Py_REFCNT"(PyObject *)
 
 cdef extern from "numpy/arrayobject.h":
     void *PyArray_DESCR(cnp.ndarray)

@@ -17,7 +17,7 @@ from anycomm._core.operations cimport (
     Operation, includes,
 )
 from anycomm._core.request cimport (
-    DONE, ENQUEUED, GENERIC_PATH, Executor, Request,
+    DONE, ENQUEUED, GENERIC_PATH, TWO_LEVEL_PATH, Executor, Request,
 )
 from anycomm._core.staging cimport HOST_MEMORY
 from anycomm._core.steps cimport poll, steps_of
@@ -91,6 +91,12 @@ cdef class ObjectCollective(Collective):
                 longest = max(longest, data.nbytes)
             if longest * context.size <= PADDED_BYTES:
                 yield from gather_padded(context, sends, recvs, longest)
+                return
+        two_level = context.driver.two_level
+        if self.op is ALL_GATHER and two_level is not None:
+            total = sum([data.nbytes for buffers in recvs.values() for data in buffers])
+            if two_level.takes("all_gather", total):
+                yield from two_level.all_gather_v(context, sends.get(rank, ()), recvs)
                 return
         if self.op is BROADCAST:
             steps = steps_of(
@@ -221,6 +227,8 @@ cdef class ObjectCalls:
             &request.arguments.route, pattern, UINT8, -1,
             delivery.slot_bytes * (1 if pattern is BROADCAST else size),
         )
+        if delivery.driver.two_level is not None and pattern in (ALL_GATHER, BROADCAST):
+            request.path = TWO_LEVEL_PATH
         return request
 
     cdef int pack_arrays(self, Delivery delivery, Operation op, given) except -1:

@@ -13,7 +13,7 @@ from anycomm.plugin._registry import registry
 
 T = TypeVar("T")
 
-_DEFAULTS = {
+DEFAULTS = {
     "cpu": ("shm", "mpi", "torch-gloo", "paddle-gloo"),
     "cuda": ("torch-nccl", "cupy-nccl", "paddle-nccl", "mpi"),
 }
@@ -24,7 +24,7 @@ def choose(
 ) -> tuple[BackendInfo, type[Backend]]:
     """The backend named, or the first default, that every rank can use."""
     kind = device and device.partition(":")[0]
-    names = [named] if named else _DEFAULTS.get(kind or "cpu", ())
+    names = [named] if named else DEFAULTS.get(kind or "cpu", ())
     refusals: list[BackendUnavailableError] = []
     for name in names:
         try:

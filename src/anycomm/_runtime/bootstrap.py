@@ -28,9 +28,14 @@ class _Readable:
 
 
 class GroupBootstrap:
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self.one_host = group.on_one_host()
+    """With `ranks`, it serves only those of the group, which are on one host."""
+
+    def __init__(self, group: Group, ranks: list[int] | None = None) -> None:
+        self._group, self._ranks = group, ranks
+        self.one_host = ranks is not None or group.on_one_host()
+
+    def _gather(self, value: str) -> list[str]:
+        return self._group.gather(value, self._ranks)
 
     @cached_property
     def address(self) -> str:
@@ -46,7 +51,7 @@ class GroupBootstrap:
     def all_gather(self, data: bytes) -> list[bytes]:
         if len(data) > MOST_BYTES:
             raise ValueError(f"a bootstrap gathers at most {MOST_BYTES} bytes a rank")
-        texts = self._group.gather(binascii.b2a_base64(data, newline=False).decode())
+        texts = self._gather(binascii.b2a_base64(data, newline=False).decode())
         return [binascii.a2b_base64(text) for text in texts]
 
     def shared_memory(self, nbytes: int) -> mmap.mmap:
@@ -54,8 +59,9 @@ class GroupBootstrap:
         doesn't bound it."""
         if not self.one_host:
             raise ValueError("these ranks are on several hosts, and can't share memory")
+        first = self._group.rank == (self._ranks[0] if self._ranks else 0)
         with socket.socket(socket.AF_UNIX) as sock:
-            descriptor = self._serve(sock, nbytes) if self._group.rank == 0 else self._fetch(sock)
+            descriptor = self._serve(sock, nbytes) if first else self._fetch(sock)
         try:
             return mmap.mmap(descriptor, nbytes)
         finally:
@@ -72,7 +78,7 @@ class GroupBootstrap:
             name = f"anycomm-{os.urandom(12).hex()}"
             listener.bind(f"\0{name}")
             listener.listen(self._group.size)
-            waiting = set(map(int, self._group.gather(f"{os.getpid()} {name}")[1:]))
+            waiting = set(map(int, self._gather(f"{os.getpid()} {name}")[1:]))
             while waiting:
                 self._await(listener)
                 with listener.accept()[0] as peer:
@@ -86,6 +92,6 @@ class GroupBootstrap:
         return descriptor
 
     def _fetch(self, sock: socket.socket) -> int:
-        sock.connect("\0" + self._group.gather(str(os.getpid()))[0].split()[1])
+        sock.connect("\0" + self._gather(str(os.getpid()))[0].split()[1])
         self._await(sock)
         return socket.recv_fds(sock, 1, 1, socket.MSG_CMSG_CLOEXEC)[1][0]

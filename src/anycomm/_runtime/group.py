@@ -41,6 +41,7 @@ class Group(GroupHealth):
         self.framework: str | None = None
         """The array framework that allocates memory on `device`."""
         self.check_setting: bool | None = None
+        self.two_levels = True
         self._replies: list[Message] = []  # appended by the monitor thread, taken by the caller
 
     @property
@@ -66,10 +67,12 @@ class Group(GroupHealth):
         self.procedure.wait_for(_Reply(self, lambda: self._replies))
         return self._replies.pop()
 
-    def gather(self, value: str) -> list[str]:
-        if self.size == 1:
+    def gather(self, value: str, ranks: list[int] | None = None) -> list[str]:
+        """Every rank's value, or those of `ranks`, which alone then take part."""
+        if len(ranks or self.members) == 1:
             return [value]
-        reply = self.ask({"t": "gather", "value": value})
+        among = {} if ranks is None else {"among": [self.members[rank] for rank in ranks]}
+        reply = self.ask({"t": "gather", "value": value, **among})
         return [reply["values"][index] for index in reply["index"]]
 
     # On the monitor thread

@@ -61,8 +61,11 @@ class GroupHealth(Health):
         self.job, self.id, self.key, self.members, self.timeout = job, id, key, members, timeout
         self.rank, self.size = members.index(job.rank), len(members)
         self.executor = Executor(self, CallLog(id, self.rank, self.size))
+        self._among = f" among {name_ranks(members)}" if self.size < job.size else ""
         self.name = ""
         self.drivers: list[Driver] = []
+        self.local_driver: Driver | None = None
+        """That of the channel within this host, if its collectives have two levels."""
         self.alarm: Alarm | None = None
         """Has supervised backends abort themselves, whatever this process's threads are doing."""
         self.news = threading.Condition()
@@ -84,11 +87,10 @@ class GroupHealth(Health):
 
     def describe(self, call: Call) -> str:
         number = f"call {call.number + 1} " if call.lane == Lane.COLLECTIVES else ""
-        among = f" among {name_ranks(self.members)}" if self.size < self.job.size else ""
         text = call.describe(self.members)
         if call.name == "init" and self.key:  # a child starts as the first communicator did
             text = text.replace("init", "split", 1)
-        return f"{number}{text}{among}"
+        return f"{number}{text}{self._among}"
 
     def describe_wait(self, calls: list[Call]) -> Message:
         """For the hub: the calls that this rank can't get past."""
@@ -125,7 +127,7 @@ class GroupHealth(Health):
             self.job.report(Fault("timeout", [rank], text))  # it is waiting for no peer
         if not self.awaits_verdict():
             return
-        question = {"t": "timeout", "wait": wait, "seconds": seconds, "members": self.members}
+        question = {"t": "timeout", "wait": wait, "seconds": seconds}
         question["may_leave"] = closing and not self.unverified_results()
         text += f", and has no answer from {HUB}. The hub is stopped"
         self.job.ask_for_verdict(self, question, self.job.hub_fault("timeout", text))
@@ -157,7 +159,6 @@ class GroupHealth(Health):
 
     def watch(self) -> None:
         """The monitor's regular look, which also minds a thread that is stuck in the library."""
-        self.executor.checker.flush()
         self._report_unexplained()
         request, fault, now = self.inside, self.fault, clock.now()
         calls = [] if request is None else request.calls()
@@ -201,10 +202,11 @@ class GroupHealth(Health):
             dump.write(self.job, f"at this failure: {fault.text.splitlines()[0]}")
         self.release_unless_used()
 
-    def abort(self, text: str, kind: str = "remote") -> None:
+    def abort(self, text: str, kind: str = "remote", ranks: list[int] | None = None) -> None:
+        """Break the communicator on every rank. The fault is this rank's, or that of `ranks`."""
         if self.fault is None:
             self.executor.checker.flush()  # or the others could not verify the calls made so far
-            fault = Fault(kind, [self.job.rank], text[-MOST_TEXT:])
+            fault = Fault(kind, ranks or [self.job.rank], text[-MOST_TEXT:])
             self.job.report(fault)
             self.fail(fault)  # in case an earlier report of it was cut short
 
@@ -219,23 +221,26 @@ class GroupHealth(Health):
             self._report_unexplained()
             self._await_fault(0.05)
         fault = self.fault or CLOSED
-        ranks = [rank for rank, member in enumerate(self.members) if member in fault.ranks]
+        culprits = set(fault.ranks)
+        ranks = [rank for rank, member in enumerate(self.members) if member in culprits]
         text = fault.text
         if call is not None and call.describe(self.members).removeprefix("init") not in text:
             text += f"\n  seen by rank {self.job.rank} in {self.describe(call)}"
         if ranks and self.members != list(range(self.job.size)):
             text += f"\n  (ranks are the job's; in this communicator, {name_ranks(ranks)} at fault)"
         own = fault.kind == "backend" and fault.ranks == [self.job.rank]
-        return (CommError if own else _ERRORS[fault.kind])(text, ranks)
+        error = (CommError if own else _ERRORS[fault.kind])(text, ranks)
+        return self.job.with_hosts(error, fault.ranks)
 
     def explain(self, error: BaseException, call: Call | None, in_backend: bool) -> BaseException:
         """Give a halted communicator its fault. Gives what to raise in place of `error`."""
+        if isinstance(error, _errors.BackendUnavailableError):
+            ranks = [self.members[rank] for rank in error.ranks if 0 <= rank < self.size]
+            self.abort(str(error), "unavailable", ranks)
+            return self.job.with_hosts(error, ranks)
         if isinstance(error, CommError) and self.fault is not None:
             return error
         where = f"rank {self.job.rank}" + (f" in {self.describe(call)}" if call else "")
-        if isinstance(error, _errors.BackendUnavailableError):
-            self.abort(str(error), "unavailable")
-            return error
         if not in_backend or is_interruption(error):
             self.abort(f"{where} was interrupted:\n{traceback_of(error)}")
             return error
@@ -284,6 +289,8 @@ class GroupHealth(Health):
                 if not self.raised:  # a program that only replays makes no call that could raise
                     self._say_error(call, "the graphs that hold this call give garbage from now on")
         self.executor.checker.release()
+        if self.local_driver is not None:  # not with the others, which a thread may still be inside
+            self.local_driver.end(orderly=self.state == State.CLOSED)
         self._abort_backends()
         self._released = True
 

@@ -4,11 +4,12 @@ import math
 import os
 import threading
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from anycomm._control import hub_lease, protocol
 from anycomm._control.client import Client
-from anycomm._control.faults import HUB, Fault, name_ranks
+from anycomm._control.faults import HUB, E, Fault, name_ranks, with_hosts
 from anycomm._core import call_log, clock
 from anycomm._errors import traceback_of
 from anycomm._runtime import dump
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 TICK_SECONDS = clock.LOOK_SECONDS
 VERDICT_SECONDS = 2.0
 """How long the hub gets to diagnose a fault before this rank reports its own account."""
+HUB_RATE = 1000
+"""How many ranks a busy hub questions in a second. It gets that time on top."""
+REPORT_RATE = 4000
+"""How many ranks in a second may send their routine reports, so that the hub keeps up."""
 REAP_SECONDS = 0.5
 PING_SECONDS = 1.0
 MOST_BACKLOG = 1 << 20  # bytes
@@ -52,6 +57,7 @@ class Job:
     def __init__(self, rank: int, size: int, control: Client | None, hub_id: str | None) -> None:
         self.rank, self.size = rank, size
         self.hub_id = hub_id
+        self._verdict_seconds = VERDICT_SECONDS + size / HUB_RATE
         self.control = control
         """Any thread may send on `control`; only the monitor receives. None in a world of one."""
         self.groups: dict[int, Group] = {}
@@ -59,7 +65,8 @@ class Job:
         self.identities: list[str] = []
         """Each rank's process, to find it in other jobs. Start-up sets it; any thread reads it."""
         self.hosts: list[str] = [""] * size
-        """Each rank's host. Start-up sets it and `local_rank`; any thread reads them."""
+        """Each rank's host. Start-up sets it and the next two; any thread reads them."""
+        self.several_hosts = False
         self.local_rank = 0
         self.dump_requested = False
         """A signal handler sets it, as it can't safely send. The monitor clears it and sends."""
@@ -71,6 +78,7 @@ class Job:
         # The monitor sets both at every message. Any thread that pings sets the second.
         self._heard_at, self._pinged_at = clock.now(), math.inf
         self._reported: object = None  # the last call that the hub was told of; monitor only
+        self._report_due = 0.0  # monitor only
         self._leaving = False  # set by the thread that removes the last group; the monitor reads it
         self._monitor = threading.Thread(
             target=self._run_guarded, name="anycomm-monitor", daemon=True
@@ -125,7 +133,7 @@ class Job:
     ) -> None:
         """Have the hub diagnose a timeout or mismatch. If it sends no fault, use `fallback`."""
         self.send({**question, "group": group.key})
-        self._fallbacks.append((clock.now() + VERDICT_SECONDS, group, fallback))
+        self._fallbacks.append((clock.now() + self._verdict_seconds, group, fallback))
 
     def expect_answer(self) -> None:
         """Ping a hub that has been quiet. It may only be waiting for another rank's calls."""
@@ -135,7 +143,11 @@ class Job:
 
     def hub_is_behind(self) -> bool:
         unread = self.control is not None and self.control.backlog > MOST_BACKLOG
-        return unread or clock.now() - self._pinged_at > VERDICT_SECONDS
+        return unread or clock.now() - self._pinged_at > self._verdict_seconds
+
+    def with_hosts(self, error: E, ranks: Iterable[int]) -> E:
+        """The error, which now names the hosts of these ranks if the job has several."""
+        return with_hosts(error, ranks, dict(enumerate(self.hosts)))
 
     def hub_fault(self, kind: str, text: str) -> Fault:
         """The hub is out of reach. From another host, that may be because its whole host is."""
@@ -185,6 +197,9 @@ class Job:
             group.fail(fault, regardless=True)
 
     def _tick(self) -> None:
+        if clock.now() >= self._report_due:
+            self._report_due = clock.now() + self.size / REPORT_RATE
+            self._report_calls()
         for group in list(self.groups.values()):
             group.watch()
         while self._fallbacks and self._fallbacks[0][0] <= clock.now():
@@ -192,12 +207,16 @@ class Job:
             if asker.awaits_verdict():
                 self.report(fault)
                 asker.fail(fault, regardless=True)
-        if (latest := call_log.recent(1)) != self._reported:
-            self._reported = latest
-            self.send({"t": "status", **self._status()})
         if self.dump_requested:
             self.dump_requested = False
             self.send(protocol.Dump(t="dump"))
+
+    def _report_calls(self) -> None:
+        for group in list(self.groups.values()):
+            group.executor.checker.flush()
+        if (latest := call_log.recent(1)) != self._reported:
+            self._reported = latest
+            self.send({"t": "status", **self._status()})
 
     def _status(self) -> protocol.RankState:
         groups = {group.id: group for group in list(self.groups.values())}
@@ -207,7 +226,9 @@ class Job:
                 last = group.describe(call)
                 break
         counts = {str(group.key): group.collectives for group in groups.values()}
-        return {"last": f"{last} (pid {os.getpid()} on {os.uname().nodename})", "counts": counts}
+        # With several hosts, an error names them in a line of its own.
+        host = "" if self.several_hosts else f" on {os.uname().nodename}"
+        return {"last": last, "process": f"pid {os.getpid()}{host}", "counts": counts}
 
     def _receive(self, message: protocol.Message) -> None:
         self._heard_at, self._pinged_at = clock.now(), math.inf

@@ -130,7 +130,8 @@ class Closing:
             f"having waited {self._timeout or group.timeout:g} s"
         )
         if self._timeout is not None:
-            raise CommTimeoutError(text, map(group.members.index, absent))
+            error = CommTimeoutError(text, map(group.members.index, absent))
+            raise group.job.with_hosts(error, absent)
         dump.say(f"anycomm: {text}")
 
     def _after_fault(self) -> BaseException | None:

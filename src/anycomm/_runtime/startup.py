@@ -11,21 +11,24 @@ from typing import NamedTuple
 
 from anycomm._arrays.device_staging import DeviceStaging
 from anycomm._control import network
-from anycomm._control.faults import Fault, name_ranks
+from anycomm._control.faults import Fault, alike, list_ranks
 from anycomm._core.arguments import check_timeout
 from anycomm._core.call_log import Call
 from anycomm._core.checker import Checker
 from anycomm._core.communicator import Communicator
-from anycomm._core.compiled_driver import CompiledDriver, InBandChecker
+from anycomm._core.compiled_driver import CompiledDriver
 from anycomm._core.drivers import Driver
+from anycomm._core.in_band import InBandChecker
 from anycomm._core.shared_check import SharedChecker
 from anycomm._launch.detect import detect
 from anycomm._objects.transfer import ObjectCalls
 from anycomm._runtime import (
+    across_hosts,
     backend_choice,
     descriptors,
     device_choice,
     exit_handlers,
+    identities,
     process,
     shutdown,
 )
@@ -48,8 +51,8 @@ def init(
     """Join the ranks that the launcher started, or make a world of one. Collective.
 
     With no `backend` it takes ANYCOMM_BACKEND, else the first that every rank can use. `device` is
-    "cpu", "cuda" or "kind:N". `check=True` compares every collective across hosts too before data
-    moves, and `check=False` only compares in the background.
+    "cpu", "cuda" or "kind:N". `check=True` compares calls before data moves on NCCL too, and
+    `check=False` only compares in the background.
     """
     return _start(Settings(backend, timeout, device, check), None)
 
@@ -76,9 +79,10 @@ class Settings(NamedTuple):
     timeout: float
     device: str | None
     check: bool | None
+    two_levels: bool = True
 
     def checked(self) -> "Settings":
-        backend, timeout, device, check = self
+        backend, timeout, device, check, _ = self
         if backend is not None and not isinstance(backend, str):
             raise TypeError(f"backend is a name, such as 'shm'; got {backend!r}")
         check_timeout(timeout)
@@ -89,7 +93,8 @@ class Settings(NamedTuple):
             if not re.fullmatch(r"(?!cpu:)[a-z][a-z0-9_]*(:\d+)?", device):
                 raise ValueError(f"device is 'cpu', 'cuda' or 'kind:N'; got {self.device!r}")
         backend = backend or os.environ.get("ANYCOMM_BACKEND") or None
-        return Settings(backend, 600.0 if timeout is None else float(timeout), device, check)
+        timeout = 600.0 if timeout is None else float(timeout)
+        return Settings(backend, timeout, device, check, across_hosts.wants_two_levels())
 
 
 class Lifecycle:
@@ -133,8 +138,9 @@ def _start(settings: Settings, adoption: Adoption | None) -> Communicator:
     job = join(found, adoption, settings.timeout)
     group = Group(job, 0, list(range(job.size)), settings.timeout)
     group.name, group.check_setting = settings.backend or "anycomm", settings.check
+    group.two_levels = settings.two_levels
     with _starting(group):
-        identities = _introduce(group, settings, found)
+        processes = _introduce(group, settings, found)
         launch = None if adoption else found
         info, kind = backend_choice.choose(group, settings.backend, settings.device, launch)
         group.name = info.name
@@ -142,7 +148,7 @@ def _start(settings: Settings, adoption: Adoption | None) -> Communicator:
         if wanted != "cpu":
             device_choice.bind(group, wanted, kind.arrays, exclusive="cpu" not in info.memory)
         _connect(group, kind, lambda boot, _: kind(job.rank, job.size, group.device, boot))
-    job.identities = identities
+    job.identities = processes
     return _communicator(group)
 
 
@@ -159,20 +165,21 @@ def _introduce(group: Group, settings: Settings, found: Launch) -> list[str]:
     job = group.job
     kind = settings.device and settings.device.partition(":")[0]
     asked = f"backend={settings.backend!r}, device={kind!r}, check={settings.check!r}"
-    records = [
-        json.loads(record) for record in group.gather(json.dumps([network.host_key(), asked]))
-    ]
-    job.hosts = [host for host, _ in records]
+    asked += "" if settings.two_levels else f", {across_hosts.SWITCH}=0"
+    name = os.urandom(6).hex() if job.rank == 0 else ""
+    texts = group.gather(json.dumps([network.host_key(), asked, name]))
+    records = {text: json.loads(text) for text in set(texts)}  # about one for each host
+    job.hosts = [records[text][0] for text in texts]
+    job.several_hosts = len(set(job.hosts)) > 1
     local = job.hosts[: job.rank].count(job.hosts[job.rank])
     job.local_rank = local if found.local_rank is None or found.size == 1 else found.local_rank
-    askers: dict[str, list[int]] = {}
-    for rank, (_, theirs) in enumerate(records):
-        askers.setdefault(theirs, []).append(rank)
+    askers = alike({rank: records[text][1] for rank, text in enumerate(texts)})
     if len(askers) > 1:
-        calls = ", ".join(f"{name_ranks(ranks)} init({text})" for text, ranks in askers.items())
+        entries = ((f"init({text})", ranks) for text, ranks in askers.items())
+        calls = ", ".join(list_ranks(entries, job.size))
         job.report(Fault("mismatch", group.members, f"init differs: {calls}"))
         raise group.error()
-    return group.gather(process.identity())
+    return identities.gather(group, records[texts[0]][2])
 
 
 def _connect(
@@ -194,10 +201,16 @@ def _connect(
             backend = make(bootstrap, channel)
         assert backend is not None, "split gave no backend for a color"
         group.drivers.append(driver_for(group, backend))
+    checker = _checker(group, group.drivers[0], bootstrap)
+    if not bootstrap.one_host and _works_on_host(group.drivers[0]):
+        across_hosts.extend(group, isinstance(checker, InBandChecker))
     messages, collectives = group.drivers[0], group.drivers[-1]
-    checker = _checker(group, messages, bootstrap)
     staging = partial(DeviceStaging, group.device, group.framework)
     group.executor.connect(messages, collectives, checker, group.device, staging)
+
+
+def _works_on_host(driver: Driver) -> bool:
+    return driver.addresses_host and not driver.stream_ordered
 
 
 def _checker(group: Group, driver: Driver, bootstrap: GroupBootstrap) -> Checker:
@@ -206,7 +219,8 @@ def _checker(group: Group, driver: Driver, bootstrap: GroupBootstrap) -> Checker
         return Checker()
     # A library that gives up on a late peer must not be called until the peers are there.
     gives_up, check = math.isfinite(backend.max_wait), group.check_setting
-    if CompiledDriver.can_drive(backend) and check is not False:
+    framed = not bootstrap.one_host and _works_on_host(driver) and not gives_up
+    if (framed or CompiledDriver.can_drive(backend)) and check is not False:
         return InBandChecker()
     if bootstrap.one_host and not backend.stream_ordered and (check is not False or gives_up):
         memory = bootstrap.shared_memory(SharedChecker.nbytes(group.size))
@@ -237,6 +251,7 @@ def _child(parent: Group, ranks: list[int], first_key: int, channels: int) -> Co
     child = Group(job, first_key + 1 + color, members, parent.timeout)
     child.name, child.check_setting = parent.name, parent.check_setting
     child.device, child.framework = parent.device, parent.framework
+    child.two_levels = parent.two_levels
     if child.size > 1:
         job.send({"t": "open", "id": child.key, "members": members})
 

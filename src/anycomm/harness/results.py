@@ -228,7 +228,7 @@ class Result(Timing, _Subject):
     device: str | None = None
     """The kind of memory: "cpu", "cuda"."""
     path: str | None = None
-    """"native", "generic" or "staged"."""
+    """"native", "generic", "staged" or "two-level"."""
     groups: int | None = None
     """The number of communicators, if several."""
     group_mode: str | None = None

@@ -12,6 +12,7 @@ from anycomm.plugin._hooks import (
     BackendInfo,
     Broadcast,
     Launch,
+    LibraryGroup,
     hookimpl,
 )
 from anycomm.plugin._registry import register
@@ -31,6 +32,7 @@ __all__ = [
     "Event",
     "Handle",
     "Launch",
+    "LibraryGroup",
     "Transfer",
     "hookimpl",
     "register",

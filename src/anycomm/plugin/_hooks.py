@@ -1,6 +1,6 @@
 """The hooks through which plugins are discovered, and the light descriptions they give."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import pluggy
@@ -43,6 +43,20 @@ class ArrayInfo(NamedTuple):
     memory: tuple[str, ...] = ("cpu",)
 
 
+class LibraryGroup(NamedTuple):
+    """One of another library's groups, on one device, for `preflight` to warm up.
+
+    It calls both functions once, on a thread. They return when the device has finished.
+    """
+
+    name: str
+    """What the user calls it, for errors."""
+    ranks: Sequence[int]
+    """Its members in its own order, each by its rank in the adopted group."""
+    all_gather: Callable[[bytes], list[bytes]]
+    barrier: Callable[[], object]
+
+
 class Adoption(NamedTuple):
     """A group of ranks that another library owns."""
 
@@ -53,6 +67,9 @@ class Adoption(NamedTuple):
     device: str | None
     all_gather: Callable[[bytes], list[bytes]]
     """Gathers through the group. Only `adopt` calls it, on a thread, with equal lengths."""
+    groups: Callable[[], Sequence[LibraryGroup]] = tuple
+    """The groups of the adopted object that this rank is in, the adopted group first. Those that
+    have the same ranks must come in the same order on each."""
 
 
 class Launch(NamedTuple):

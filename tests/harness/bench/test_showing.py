@@ -52,6 +52,11 @@ def test_a_wrong_answer_wins_nothing():
     assert "wrong" in lines[2] and lines[3].endswith("a 2.00x")
 
 
+def test_a_time_on_two_levels_says_so_unasked():
+    assert rows([result("mpi", 16, 2, path="two-level")])[3].endswith(" two-level")
+    assert "native" not in rows([result("mpi", 16, 2, path="native")])[3]
+
+
 def test_the_baseline_is_a_column():
     baseline = Baseline(time_us=4.0, ratio=0.5, ratio_ci=(0.4, 0.6))
     assert "4.00 us 0.500x" in rows([result("shm", 16, 2, baseline=baseline)])[3]

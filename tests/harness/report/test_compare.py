@@ -44,6 +44,12 @@ def test_each_series_meets_its_own(tmp_path):
     assert [change.ratio for change in found.changes] == [1, 1, 1]
 
 
+def test_a_change_of_path_is_pointed_out(tmp_path):
+    found = compared(tmp_path, [result(path="native")], [result(path="two-level")])
+    assert found.warnings == ["in 1 measurement the path changed from native to two-level"]
+    assert not compared(tmp_path, [result(path=None)], [result(path="two-level")]).warnings
+
+
 def test_wrong_data_fails_however_fast(tmp_path):
     found = compared(tmp_path, [result()], [result(time=1, wrong=2)])
     assert (found.passed, found.changes) == (False, [])

@@ -17,9 +17,8 @@ import launched
 import ranks
 import standin
 from anycomm import _arrays, _introspect
-from control.test_hosts import mpirun
 from gpu.cases import device
-from hosts import two_hosts
+from hosts import cluster
 
 BLOCKING = ["Bcast", "Allgather", "Alltoall", "Gather", "Scatter"]
 MESSAGES = ["Isend", "Irecv"]
@@ -85,6 +84,8 @@ def test_async_collectives_are_messages_and_blocking_ones_are_mpis_own(env, size
     assert found == [[MESSAGES, MESSAGES + BLOCKING]] * (size - 1) + [[[], []]]
 
 
-def test_across_hosts_every_collective_is_messages(env):
-    with two_hosts() as hosts:
-        assert launched.values(mpirun(hosts, 1), job, "mpi", env=env) == [[MESSAGES] * 2] * 2
+def test_the_same_holds_across_hosts(env):
+    """One host has two ranks, but device memory keeps them all to one level."""
+    with cluster() as hosts:
+        found = launched.values(hosts.mpirun([0, 1, 0]), job, "mpi", [2], env=env)
+    assert found == [[MESSAGES, MESSAGES + BLOCKING]] * 2 + [[[], []]]

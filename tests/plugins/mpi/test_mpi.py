@@ -1,3 +1,4 @@
+import time
 from itertools import product
 
 import numpy as np
@@ -99,3 +100,32 @@ def overlap_on_some_ranks(backend, async_op):
 @pytest.mark.parametrize("async_op", [False, True])
 def test_each_rank_may_work_in_place_or_not(async_op):
     assert ranks.values(overlap_on_some_ranks, 2, "mpi", async_op) == [12, 12]
+
+
+def needed_while_waiting(backend, folder):
+    """Rank 0 can't leave MPI until rank 1 calls it again, but that is waiting for rank 0: in shared
+    memory, and then outside anycomm."""
+    with anycomm.init(backend, timeout=20) as comm:
+        from mpi4py import MPI
+
+        def meet_by_files():
+            (folder / str(comm.rank)).touch()
+            while len(list(folder.iterdir())) < 2:
+                time.sleep(0.01)
+
+        seen = []
+        for meet in (comm.barrier, meet_by_files):
+            x = np.full(1, comm.rank)
+            request = MPI.COMM_WORLD.Irecv(x, 0) if comm.rank else MPI.REQUEST_NULL
+            comm.barrier()
+            if comm.rank == 0:
+                time.sleep(0.05)
+                MPI.COMM_WORLD.Ssend(x, 1)
+            meet()
+            request.Wait()
+            seen.append(x.item())
+        return seen
+
+
+def test_a_rank_that_waits_elsewhere_keeps_mpi_moving(tmp_path):
+    assert ranks.values(needed_while_waiting, 2, "mpi", tmp_path) == [[0, 0]] * 2

@@ -8,6 +8,7 @@
 #include <sys/wait.h>
 
 #include "channel.h"
+#include "reduce.h"
 
 enum { MESSAGES = 3 };
 

@@ -7,7 +7,7 @@ import pytest
 import anycomm
 import anycomm_torch
 import launched
-from hosts import NAMES, two_hosts
+from hosts import NAMES, cluster
 
 
 def spanning():
@@ -31,6 +31,6 @@ def spanning():
 
 def test_a_group_across_hosts_runs_on_gloo_and_obeys_its_interface_variable():
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": NAMES[0], "MASTER_PORT": 29500}
-    with two_hosts() as hosts:
+    with cluster() as hosts:
         lines = [[*hosts.on(rank), *launched.python(RANK=rank, **job)] for rank in range(2)]
         assert launched.values(lines, spanning) == [[["torch-gloo", "shm"], 3.0]] * 2

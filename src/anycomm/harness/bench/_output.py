@@ -77,6 +77,8 @@ class Output:
             return
         facts = run.environment
         hosts = facts["hosts"][0] if len(facts["hosts"]) == 1 else f"{len(facts['hosts'])} hosts"
+        if switch := facts["variables"].get("ANYCOMM_TWO_LEVEL"):
+            hosts += f" with ANYCOMM_TWO_LEVEL={switch}"
         unit = ("; times in us" if self.fmt.raw else "") + "; bandwidth in "
         self._console.print(
             f"{facts['ranks']} rank{'s' * (facts['ranks'] > 1)} on {hosts}, "

@@ -122,6 +122,8 @@ def _columns(results: Sequence[Result], fmt: TableFormat, alone: bool) -> Iterat
         yield "p99", lambda r: fmt.time(r.p99_us)
     if fmt.stats:
         yield "spread", _spread
+    # Such a time is not the library's own, so it is never shown without saying so.
+    if fmt.stats or any(result.path == "two-level" for result in results):
         yield "path", lambda r: r.path or "-"
     if any(result.wrong for result in results):
         yield "wrong", lambda r: str(r.wrong)

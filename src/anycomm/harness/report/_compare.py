@@ -1,6 +1,7 @@
 """The regression gate: two files' times, size by size."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -79,6 +80,11 @@ def compare(
         )
     if unmatched := [c for index, c in enumerate(news) if index not in matches.values()]:
         found.warnings.append(f"only in the new file: {_contents(unmatched)}")
+    paths = Counter((change.old.path, change.new.path) for change in found.changes)
+    for (was, now), count in paths.items():
+        if was and now and was != now:
+            some = _format.counted(count, "measurement")
+            found.warnings.append(f"in {some} the path changed from {was} to {now}")
     if bare := sum(not all(map(has_noise_estimate, (c.old, c.new))) for c in found.changes):
         found.warnings.append(
             f"{bare} of {_format.counted(len(found.changes), 'measurement')} lack samples on "

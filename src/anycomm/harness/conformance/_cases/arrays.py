@@ -5,7 +5,7 @@ import mmap
 import numpy as np
 
 from anycomm.harness.conformance._calls import REDUCING, Call, Message, block_of, run_all
-from anycomm.harness.conformance._cases.collectives import KIB, MIB
+from anycomm.harness.conformance._cases.collectives import KIB, MIB, segmented
 from anycomm.harness.conformance._catalog import rule
 from anycomm.harness.conformance._context import Context
 from anycomm.harness.conformance._guarded import LAYOUTS
@@ -152,7 +152,7 @@ def alias(ctx: Context, name: str) -> None:
     """`out` may be `x` in a reduction, the `x` of `all_gather` may be `out[rank]`, and the `out` of
     `reduce_scatter` may be `x[rank]`: on all ranks or on some."""
     ctx.needs_views()
-    for nbytes in (12, 70 * KIB, MIB + 8):
+    for nbytes in (12, 70 * KIB, MIB + 8, *segmented(ctx)):
         block = block_of(ctx, name, nbytes, "int32")
         Call(ctx, name, block, "int32", root=ctx.last, out="alias").run()
         Call(ctx, name, block, "int32", out="given" if ctx.rank % 2 else "alias").run()

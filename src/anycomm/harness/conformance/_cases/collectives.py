@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from anycomm import _arrays
+from anycomm import _arrays, _introspect
 from anycomm._dtypes import DTYPES, numpy_dtype, reductions_of
 from anycomm.harness.conformance._calls import MOVING, REDUCING, Call, Message, block_of, run_all
 from anycomm.harness.conformance._catalog import rule
@@ -18,6 +18,11 @@ FLOATS = tuple(dtype for dtype in DTYPES if "float" in dtype)
 def roots(ctx: Context) -> list[int]:
     """The roots to try: every rank of a small world, or the first and last three of a large one."""
     return ctx.ranks if ctx.size <= 6 else [*ctx.ranks[:3], *ctx.ranks[-3:]]
+
+
+def segmented(ctx: Context) -> list[int]:
+    """A size that is cut into many segments between hosts, the last one short. None on one host."""
+    return [] if _introspect.one_host(ctx.comm) else [9 * MIB + 4321]
 
 
 def late_barrier(ctx: Context) -> None:
@@ -118,7 +123,8 @@ def exact(ctx: Context, dtype: str) -> None:
 @rule("reduce.same_bits", FLOATS, ranks=2)
 def same_bits(ctx: Context, dtype: str) -> None:
     """`all_reduce` gives every rank the same bits, although float sums depend on their order."""
-    for count, reduction in ((3, "sum"), (131, "avg"), (1021, "prod"), (40_001, "sum")):
+    calls = [(3, "sum"), (131, "avg"), (1021, "prod"), (40_001, "sum")]
+    for count, reduction in calls + [(nbytes // 8, "sum") for nbytes in segmented(ctx)]:
         result = Call(ctx, "all_reduce", (count,), dtype, reduction).run().result
         digests = ctx.runner.gather(hashlib.sha256(_arrays.to_numpy(result).tobytes()).hexdigest())
         ctx.expect(digests[ctx.rank] == digests[0], "the result's bits differ from rank 0's")
@@ -127,13 +133,17 @@ def same_bits(ctx: Context, dtype: str) -> None:
 @rule("size.collective", OPERATIONS)
 def sizes(ctx: Context, name: str) -> None:
     """Results are right on both sides of eager limits, chunk sizes and changes of algorithm: at
-    odd lengths from 100 bytes to over 4 MiB."""
+    odd lengths from 100 bytes to over 4 MiB, and over 9 MiB between hosts."""
     ladder = (100, 1 * KIB, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB + 12345)
     for index, nbytes in enumerate(ladder):
         dtype = "uint8" if name in MOVING else ("float32", "int32")[index % 2]
         Call(ctx, name, block_of(ctx, name, nbytes, dtype), dtype, root=index % ctx.size).run()
     blocks = OPERATIONS[name].blocks(ctx.size)
     Call(ctx, name, (MIB // 2 // blocks,), "int32", root=ctx.last, out="none").run()
+    for nbytes in segmented(ctx):
+        # The average of a narrow float is the reduction that takes the most steps.
+        dtype = "uint8" if name in MOVING else "float16"
+        Call(ctx, name, block_of(ctx, name, nbytes, dtype), dtype, "avg", root=ctx.last).run()
 
 
 @rule("size.message", ranks=2)

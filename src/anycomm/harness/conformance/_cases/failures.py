@@ -13,7 +13,6 @@ from anycomm import (
     PeerLostError,
     RemoteError,
     _arrays,
-    _introspect,
 )
 from anycomm.harness.conformance import _cuda
 from anycomm.harness.conformance._calls import Message
@@ -35,9 +34,8 @@ MISMATCHES: dict[str, Callable[[Context, bool], object]] = {
 }
 
 
-def _needs_shared_memory(ctx: Context) -> None:
-    shared = ctx.on_host and _introspect.one_host(ctx.comm)
-    ctx.skip_if(not shared, "promised only for host calls among ranks that share memory")
+def _needs_host_memory(ctx: Context) -> None:
+    ctx.skip_if(not ctx.on_host, "promised only for calls on host memory")
 
 
 def _expect_blamed(ctx: Context, error: CommError | None, rank: int, words: str = "") -> None:
@@ -85,8 +83,9 @@ def mismatch_later(ctx: Context) -> None:
 
 @rule("failure.mismatch_default", ranks=2, ends_comm=True)
 def mismatch_default(ctx: Context) -> None:
-    """By default, on one host, a mismatch in a blocking call is raised before any data moves."""
-    _needs_shared_memory(ctx)
+    """By default, in host memory, on one host or several, a mismatch in a blocking call is raised
+    at that call, and writes nothing."""
+    _needs_host_memory(ctx)
     length = 8 if ctx.rank == ctx.last else 4
     x, out = ctx.new_data()(ctx.rank, (length,), "int32"), ctx.blank((ctx.size, length), "int32")
     call = f"all_gather(int32[{length}]) among ranks with other lengths"
@@ -98,9 +97,9 @@ def mismatch_default(ctx: Context) -> None:
 
 @rule("failure.message", ("length", "dtype"), ranks=2, ends_comm=True)
 def message(ctx: Context, kind: str) -> None:
-    """On one host, a receive into an array of the wrong length or dtype raises `MismatchError`, and
-    writes nothing."""
-    _needs_shared_memory(ctx)
+    """In host memory, a receive into an array of the wrong length or dtype raises `MismatchError`,
+    and writes nothing."""
+    _needs_host_memory(ctx)
     sent = ctx.guarded(ctx.new_data()(0, (4,), "float32"))
     out = ctx.blank((8,), "float32") if kind == "length" else ctx.blank((4,), "int32")
     if ctx.rank == 0:

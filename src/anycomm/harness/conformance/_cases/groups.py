@@ -1,9 +1,10 @@
 """Subgroups."""
 
 from collections.abc import Callable
+from itertools import product
 
 from anycomm.harness.conformance._calls import Call, Message, block_of, run_all
-from anycomm.harness.conformance._cases.collectives import MIB
+from anycomm.harness.conformance._cases.collectives import MIB, segmented
 from anycomm.harness.conformance._cases.objects import UNEVEN, all_gather_uneven, deliver_plain
 from anycomm.harness.conformance._catalog import rule
 from anycomm.harness.conformance._context import Context
@@ -38,6 +39,8 @@ def calls(ctx: Context, name: str) -> None:
         )
         run_all(sub)
         Call(sub, "all_reduce", block_of(sub, "all_reduce", MIB + 8, "int32"), "int32").run()
+        for nbytes, op in product(segmented(sub), ("all_gather", "reduce_scatter")):
+            Call(sub, op, block_of(sub, op, nbytes, "int32"), "int32").run()
         all_gather_uneven(sub, UNEVEN["lengths"])
         deliver_plain(sub, "send_object", lambda src, dst: (src, dst), sub.last)
         sub.step("barrier()")

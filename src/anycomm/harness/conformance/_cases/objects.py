@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from anycomm import _arrays
-from anycomm.harness.conformance._cases.collectives import KIB, MIB, roots
+from anycomm.harness.conformance._cases.collectives import KIB, MIB, roots, segmented
 from anycomm.harness.conformance._catalog import rule
 from anycomm.harness.conformance._context import Context
 from anycomm.harness.operations import Shape
@@ -121,6 +121,9 @@ def all_gather_v(ctx: Context, shapes: str) -> None:
     """`all_gather_v` gives each rank's array with its own shape, empty or not."""
     for dtype in ("int32", "uint8"):
         all_gather_uneven(ctx, UNEVEN[shapes], dtype)
+    for nbytes in segmented(ctx) if shapes == "skewed" else ():
+        each = [(nbytes,), (0,), (nbytes // 3,), (5,)] * ctx.size
+        all_gather_uneven(ctx, each.__getitem__, "uint8")
 
 
 @rule("uneven.all_to_all_v", UNEVEN)
@@ -152,7 +155,7 @@ def arrays(ctx: Context, call: str) -> None:
     """Arrays inside objects arrive in their framework, on the communicator's device, writable and
     owning their memory."""
     ctx.skip_if(call == "send_object" and ctx.size == 1, "needs 2 ranks")
-    for count in (67, 100_001):
+    for count in (67, 100_001, *(nbytes // 16 for nbytes in segmented(ctx))):
         deliver_arrays(ctx, call, count=count)
 
 

@@ -1,7 +1,8 @@
 /* Elementwise reductions of several sources. The vector instructions are chosen at run time. */
-#include <string.h>
+#ifndef ANYCOMM_REDUCE_H
+#define ANYCOMM_REDUCE_H
 
-#include "channel.h"
+#include "compiled_channel.h"
 
 #if defined(__x86_64__) && defined(__GLIBC__)
 #include <immintrin.h>
@@ -15,7 +16,7 @@
 /* The high half of a float's bits is then the nearest bfloat16, with ties to even. */
 #define ROUNDED(bits) ((bits) + 0x7fff + ((bits) >> 16 & 1))
 
-size_t dtype_size(int dtype) {
+static inline size_t dtype_size(int dtype) {
     static const size_t sizes[] = {[I8] = 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8};
     return sizes[dtype];
 }
@@ -209,7 +210,7 @@ static void reduce_halves(char *out, const char **sources, int count, size_t nby
 }
 
 /* `out` may be one of the sources, of which there are at least two. */
-void reduce(char *out, const char **sources, int count, size_t nbytes, int dtype, int how) {
+static void reduce(char *out, const char **sources, int count, size_t nbytes, int dtype, int how) {
     if (dtype == F16 || dtype == BF16) {
         reduce_halves(out, sources, count, nbytes, dtype, how);
         return;
@@ -226,3 +227,5 @@ void reduce(char *out, const char **sources, int count, size_t nbytes, int dtype
         if (how == AVG) divide(out + at, length, dtype, count);
     }
 }
+
+#endif

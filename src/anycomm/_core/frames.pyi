@@ -1,0 +1,7 @@
+from typing import final
+
+from anycomm._core.drivers import Driver
+
+@final
+class Link:
+    def __init__(self, driver: Driver, room: int, wire_room: int) -> None: ...
