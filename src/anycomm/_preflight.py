@@ -9,8 +9,11 @@ import anycomm
 from anycomm import _arrays
 from anycomm._core import clock
 from anycomm._errors import CommError
-from anycomm._introspect import device_arrays
+from anycomm._introspect import _group, device_arrays
 from anycomm._launch.detect import detect
+from anycomm._runtime import warm_up
+from anycomm._runtime.adoption import adoption_of
+from anycomm.plugin import Adoption, LibraryGroup
 
 
 class PreflightReport(NamedTuple):
@@ -44,20 +47,50 @@ class PreflightReport(NamedTuple):
 def preflight(comm: object = None, *, timeout: float = 60.0) -> PreflightReport:
     """Prove that all ranks are there, in order, and can move data on their devices. Collective.
 
-    `comm` is a Communicator, whose connections this warms up, or anything that `adopt` takes, or
-    None for the launcher's world. Raises a `CommError` that names the ranks at fault if the whole
-    check has not passed within `timeout` seconds.
+    `comm` is a Communicator, whose connections this warms up; or anything that `adopt` takes, whose
+    own groups it warms up too; or None for the launcher's world. Raises a `CommError` that names
+    the ranks at fault if the whole check has not passed within `timeout` seconds.
     """
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     began = clock.now()
     if isinstance(comm, anycomm.Communicator):
         return _check(comm, began, timeout)
-    if comm is None and detect().size == 1:
+    if comm is not None:
+        return _check_adopted(adoption_of(comm), began, timeout)
+    if detect().size == 1:
         return PreflightReport(1, None, (socket.gethostname(),), ("cpu",), 0.0)
-    own = anycomm.init(timeout=timeout) if comm is None else anycomm.adopt(comm, timeout=timeout)
-    with own:
+    with anycomm.init(timeout=timeout) as own:
         return _check(own, began, timeout)
+
+
+def _check_adopted(adoption: Adoption, began: float, timeout: float) -> PreflightReport:
+    theirs = adoption.groups()
+    with _adopt(adoption, theirs[0] if theirs else None, timeout) as own:
+        report = _check(own, began, timeout)
+        failure = warm_up.warm_up(_group(own), theirs, began + timeout, timeout)
+    if failure:
+        raise failure
+    return report._replace(seconds=clock.now() - began)
+
+
+def _adopt(adoption: Adoption, group: LibraryGroup | None, timeout: float) -> anycomm.Communicator:
+    """The ranks meet through the adopted group, so a failure to meet names it."""
+    if group is None:
+        return anycomm.adopt(adoption, timeout=timeout)
+
+    def all_gather(data: bytes) -> list[bytes]:
+        try:
+            return adoption.all_gather(data)
+        except Exception as error:
+            text = f"on rank {adoption.rank}, {warm_up.reason(error)}"
+            raise CommError(text, [adoption.rank]) from error
+
+    try:
+        return anycomm.adopt(adoption._replace(all_gather=all_gather), timeout=timeout)
+    except CommError as error:
+        error.args = (f"preflight failed in {warm_up.title(group)}: {error}",)
+        raise
 
 
 def _check(comm: anycomm.Communicator, began: float, timeout: float) -> PreflightReport:
@@ -77,7 +110,7 @@ def _check(comm: anycomm.Communicator, began: float, timeout: float) -> Prefligh
     order, neighbour = _arrays.to_numpy(ids).ravel().tolist(), int(_arrays.to_numpy(passed)[0])
     fault = None
     if order != list(range(comm.size)):
-        fault = f"gathered the rank ids as {order}"
+        fault = f"gathered the rank ids as {warm_up.misplaced(order, range(comm.size))}"
     elif neighbour != before:
         fault = f"received {neighbour} as the id of rank {before}"
     # Share the findings, so that all ranks pass or fail together.
@@ -86,9 +119,11 @@ def _check(comm: anycomm.Communicator, began: float, timeout: float) -> Prefligh
     )
     hosts, devices, faults = zip(*reports, strict=True)
     if wrong := [rank for rank, fault in enumerate(faults) if fault]:
-        raise CommError(
+        error = CommError(
             f"preflight failed on {comm.backend}: rank {wrong[0]} {faults[wrong[0]]}; the library "
             f"or the hardware corrupts data; run `anycomm check --backend {comm.backend}`",
             wrong,
         )
+        group = _group(comm)
+        raise group.job.with_hosts(error, [group.members[rank] for rank in wrong])
     return PreflightReport(comm.size, comm.backend, hosts, devices, clock.now() - began)

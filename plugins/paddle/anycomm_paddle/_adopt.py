@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from anycomm.plugin import Adoption, BackendUnavailableError
+from anycomm.plugin import Adoption, BackendUnavailableError, LibraryGroup
 from anycomm_paddle._library import paddle
 
 
@@ -43,4 +43,10 @@ def adopt(group: Any) -> Adoption:
         group.process_group.all_gather_into_tensor(rows, x, True)
         return [row.tobytes() for row in rows.numpy().reshape(size, -1)]
 
-    return Adoption(rank, size, backend, device, all_gather)
+    def barrier() -> None:
+        if size > 1:
+            gpu = [] if device == "cpu" else [place.get_device_id()]
+            group.process_group.barrier(*gpu).wait()
+
+    own = LibraryGroup(repr(group.name), range(size), all_gather, barrier)
+    return Adoption(rank, size, backend, device, all_gather, lambda: [own])

@@ -36,6 +36,21 @@ def start_paddle(comm):
         return world, dist.new_group([0, 2]), dist.new_group([1])
 
 
+def preflight_calls(group):
+    """The methods of Paddle's own process group that preflight calls."""
+    real, calls = group.process_group, []
+
+    class Recorder:
+        def __getattr__(self, name):
+            calls.append(name)
+            return getattr(real, name)
+
+    group._pg = Recorder()
+    anycomm.preflight(group)
+    group._pg = real
+    return calls
+
+
 def job():
     import paddle
     import paddle.distributed as dist
@@ -70,10 +85,12 @@ def job():
             continue
         with anycomm.adopt(group) as comm:
             found[name] = [ours(comm), theirs(group)]
+        found[f"{name} preflight"] = preflight_calls(group)
         found[name].append(theirs(group))
     if rank == 1:
         with anycomm.adopt(alone) as comm:
             found["alone"] = ours(comm)
+        assert not anycomm.preflight(alone).tested
     return found
 
 
@@ -99,6 +116,11 @@ def test_adopting_the_world_leaves_it_working(found):
 def test_adopting_a_subgroup_needs_only_its_members(found):
     first, last = ([("paddle-gloo", rank, [0, 2]), 2, 2] for rank in range(2))
     assert [f.get("pair") for f in found] == [first, None, last]
+
+
+def test_preflight_ends_with_a_gather_and_a_barrier_on_paddles_group(found):
+    for calls in (found[1]["world preflight"], found[2]["pair preflight"]):
+        assert calls[-2:] == ["all_gather_into_tensor", "barrier"]
 
 
 def test_adopting_a_group_of_one(found):
