@@ -5,13 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from anycomm.harness.operations import Array
+from anycomm.harness.slowness import SLOW_FACTOR, WAKING_US, slow_above, typical
 from anycomm.harness.statistics import MIN_OBSERVATIONS
 
-# A link is slow if even its quick samples take this much longer than a typical link's median.
-_SLOW_FACTOR = 1.75
 _SLOW_MARGIN_US = 10.0
 _QUICK_PERCENTILE = 10
-_LATE_MARGIN_US = 1000.0  # a sleeping rank can take this long to wake
 
 
 def clock_offsets(apparent: Array, clocks: Sequence[str]) -> Array:
@@ -45,10 +43,7 @@ def slow_links(times: Array, hosts: Sequence[str]) -> tuple[list[tuple[int, int]
     # Compare links within a host, and links between hosts, separately.
     for kind in (others & local, ~local):
         if kind.any():
-            # Lower than the median, because one bad rank out of three is on two thirds of the
-            # links.
-            typical = np.sort(medians[kind])[(kind.sum() - 1) // 3]
-            slow |= kind & (quick > max(typical * _SLOW_FACTOR, typical + _SLOW_MARGIN_US))
+            slow |= kind & (quick > slow_above(typical(medians[kind]), _SLOW_MARGIN_US))
     sending, receiving = (slow.sum(axis) == size - 1 for axis in (1, 0))
     if size < 3:  # with one link, a slow link and a slow rank look the same
         sending = receiving = np.zeros(size, bool)
@@ -64,6 +59,6 @@ def late_ranks(arrivals: Array) -> tuple[list[float], list[int]]:
     """
     behind = arrivals - arrivals.min(axis=1, keepdims=True)
     usual, least = np.percentile(behind, [50, _QUICK_PERCENTILE], axis=0)
-    typical = np.sort(usual)[(len(usual) - 1) // 2]
-    late = least > typical * _SLOW_FACTOR + _LATE_MARGIN_US
+    middle = np.sort(usual)[(len(usual) - 1) // 2]
+    late = least > middle * SLOW_FACTOR + WAKING_US
     return usual.round(3).tolist(), np.flatnonzero(late).tolist()
