@@ -10,7 +10,7 @@ BUILD_TOOLS := "setuptools>=77" "Cython>=3.0.11"
 DEV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 DEMO := PATH="$(CURDIR)/.venv-demo/bin:$$PATH"
 
-.PHONY: help demo setup lint test test-slow test-gpu check-install bench clean
+.PHONY: help demo setup lint test test-slow test-gpu check-install bench bench-cluster clean
 
 help: ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -42,6 +42,9 @@ check-install: .venv/installed ## install the wheel and the git URL on conda-for
 
 bench: setup ## measure the speed targets against the libraries called directly
 	$(DEV) python benchmarks/targets.py $(ARGS)
+
+bench-cluster: setup ## measure the targets between hosts, in network namespaces; needs root
+	$(DEV) python benchmarks/cluster.py $(ARGS)
 
 clean: ## remove the environments and all that was built
 	rm -rf .venv .venv-cuda .venv-demo .venv-mpich build dist *.egg-info

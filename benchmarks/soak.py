@@ -10,7 +10,6 @@ import os
 import random
 import resource
 import signal
-import socket
 import statistics
 import subprocess
 import sys
@@ -21,8 +20,6 @@ from pathlib import Path
 import numpy as np
 
 import anycomm
-from anycomm._control.client import join_hub
-from anycomm._control.hub_lease import HubLease
 from anycomm._launch import spawn
 
 RANKS = 3
@@ -139,30 +136,6 @@ def kill_one(backend, seed):
     return max(delays)
 
 
-def hub_start_up(size):
-    """Seconds for simulated ranks to connect, prove the secret and gather, over loopback."""
-    hub = HubLease(None, size, 60)
-    with contextlib.ExitStack() as stack:
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            hub.open_session(listener, b"secret")
-            address = listener.getsockname()
-        controls = []
-        for rank in range(size):
-            sock = stack.enter_context(socket.create_connection(address))
-            controls.append(join_hub(sock, b"secret", rank, size, 60))
-            if rank == 0:
-                start = time.perf_counter()  # the hub's interpreter has started
-        for rank, control in enumerate(controls):
-            control.send({"t": "gather", "group": 0, "value": f"host {rank // 8}"})
-        for control in controls:
-            while control.receive(60) is None:
-                pass
-        seconds = time.perf_counter() - start
-    hub.close()
-    hub.process.wait()
-    return seconds
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="shm")
@@ -187,10 +160,6 @@ def main():
             f"{statistics.median(delays):.3f} s, longest {max(delays):.3f} s"
         )
     assert set(os.listdir("/dev/shm")) <= files, "files were left in /dev/shm"
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    for size in (128, 256, 512, 1024):
-        seconds = statistics.median(hub_start_up(size) for _ in range(3))
-        print(f"hub start-up, {size} simulated ranks: {seconds * 1e3:.0f} ms")
     return 0
 
 

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from _targets import in_flight, large, paired, report
+from _targets.arguments import counts, refuse_unknown, size, sizes, words
 from _targets.jobs import Bench, JobError, MissingPeerError
 from _targets.rows import COMPARED, ROWS, WORKS
 from _targets.whole_set import measure
@@ -26,7 +27,6 @@ from _targets.whole_set.points import AXES, OPTIONS
 
 from anycomm._launch.detect import detect
 from anycomm.harness.bench._environment import Placement, describe
-from anycomm.harness.bench._sizes import parse_size
 
 _PROGRAMS = {
     "paired": paired.compare,
@@ -50,18 +50,6 @@ def _be_a_rank(job: dict[str, Any]) -> None:
 
 
 def _arguments() -> argparse.Namespace:
-    def words(text: str) -> list[str]:
-        return text.split(",")
-
-    def size(text: str) -> int:
-        return parse_size(text, "a size")
-
-    def sizes(text: str) -> list[int]:
-        return [0 if word == "0" else size(word) for word in words(text)]
-
-    def counts(text: str) -> list[int]:
-        return [int(word) for word in words(text)]
-
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog="rows:\n" + "\n".join(f"  {name:<14}{row.__doc__}" for name, row in ROWS.items()),
@@ -89,14 +77,10 @@ def _arguments() -> argparse.Namespace:
     if options.against and "previous" not in options.only:
         options.only.append("previous")
     asked_options = {name for form in options.form or () for name in form.split("+")}
-    for kind, asked, known in (
-        ("row", options.only, ROWS),
-        ("row to compare called", options.against_rows, COMPARED),
-        ("operation", options.op or (), dict.fromkeys([*AXES, *in_flight.OPS])),
-        ("form", asked_options, ("plain", *OPTIONS)),
-    ):
-        if unknown := set(asked) - set(known):
-            parser.error(f"there is no {kind} {unknown.pop()}; choose from {', '.join(known)}")
+    refuse_unknown(parser, "row", options.only, ROWS)
+    refuse_unknown(parser, "row to compare called", options.against_rows, COMPARED)
+    refuse_unknown(parser, "operation", options.op or (), dict.fromkeys([*AXES, *in_flight.OPS]))
+    refuse_unknown(parser, "form", asked_options, ("plain", *OPTIONS))
     if "previous" in options.only and not options.against:
         parser.error("the row previous needs --against CHECKOUT")
     if options.against and not (options.against / "benchmarks/targets.py").exists():
@@ -133,8 +117,7 @@ def main() -> int:
         against_rows=options.against_rows,
     )
     facts = describe([Placement.here(0)], ("mpi", "torch-gloo", "paddle-gloo"), ())
-    print(f"{facts['cores']} cores of {facts['cpu']}, {facts['system']}")
-    print(", ".join(f"{name} {version}" for name, version in facts["versions"].items()), "\n")
+    print(report.machine(facts), "\n")
     print(report.HEADINGS)
     lines, failed = [], []
     for name in options.only:

@@ -106,6 +106,8 @@ class _Framework(Peer):
             return self.gathers(x, out)
         if op == "all_reduce":
             return {"all_reduce": [Call(dist.all_reduce, (x,))]}
+        if op == "broadcast":
+            return {"broadcast": [Call(dist.broadcast, (x, 0))]}
         send, recv = Call(dist.send, (x, 1 - rank)), Call(dist.recv, (out, 1 - rank))
         return {"send, recv": there_and_back(rank, [send], [recv])}
 

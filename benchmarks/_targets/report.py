@@ -20,6 +20,11 @@ _MAIN_TARGETS = {
 }
 
 
+def machine(facts: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
+    return f"{facts['cores']} cores of {facts['cpu']}, {facts['system']}\n{versions}"
+
+
 def _cells(line: Line) -> tuple[str, str, str]:
     interval = "[{:.2f}, {:.2f}]".format(*line.figure.interval) if line.figure.interval else ""
     goal = "{} {:g}".format(*line.goal) if line.goal else ""

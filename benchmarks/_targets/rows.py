@@ -201,9 +201,8 @@ def large_object(bench: Bench) -> Iterator[Line]:
         ("mpi", "mpi4py", 5),
         ("torch-gloo", "torch", 4),
     ):
-        yield from (
-            _faster(r, (">=", times), backend) for r in bench.compare(backend, peer, LARGE_DICT)
-        )
+        pairs = bench.compare(backend, peer, LARGE_DICT, array="torch")
+        yield from (_faster(pair, (">=", times), backend) for pair in pairs)
 
 
 def start_up(bench: Bench) -> Iterator[Line]:

@@ -51,12 +51,15 @@ def time_point(
     return {side: timing.rounds_us for side, timing in zip(probes, timings, strict=True)}
 
 
+def against_mpi4py(comm: Any, control: Any, job: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    effort, peer = Effort(job["seconds"], job["rounds"]), Mpi4py(comm, job["folder"])
+    for op, nbytes, form in job["points"]:
+        point = Point(op, nbytes, tuple(form))
+        times = time_point(comm, control, peer.world, point, effort, job["batch"])
+        found = {"op": op, "bytes": nbytes, "form": form, "peer": peer.name}
+        yield found | {"ours": times.pop(OURS), "variants": times}
+
+
 def compare(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    effort = Effort(job["seconds"], job["rounds"])
     with anycomm.init("shm") as control, anycomm.init(job["backend"]) as comm:
-        peer = Mpi4py(comm, job["folder"])
-        for op, nbytes, form in job["points"]:
-            point = Point(op, nbytes, tuple(form))
-            times = time_point(comm, control, peer.world, point, effort, job["batch"])
-            found = {"op": op, "bytes": nbytes, "form": form, "peer": peer.name}
-            yield found | {"ours": times.pop(OURS), "variants": times}
+        yield from against_mpi4py(comm, control, job)

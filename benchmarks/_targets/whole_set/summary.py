@@ -8,7 +8,7 @@ from _targets.whole_set.points import AXES, OPTIONS, form_text
 from anycomm.harness.bench._sizes import size_text
 
 
-def _label(pair: Comparison) -> str:
+def label(pair: Comparison) -> str:
     size = size_text(pair.nbytes) if pair.nbytes else ""
     return f"{pair.op} {form_text(pair.op, pair.form)} {size}".strip()
 
@@ -31,7 +31,7 @@ def summary(
     if not pairs:
         return
     points = [
-        Line(_label(pair), pair.speedup, "x as fast", (">=", floor), pair, detail=True)
+        Line(label(pair), pair.speedup, "x as fast", (">=", floor), pair, detail=True)
         for pair in pairs
     ]
     yield from points

@@ -1,0 +1,1 @@
+"""The simulated job behind scale.py."""
