@@ -54,6 +54,8 @@ typedef struct CompiledChannel {
     Poll poll_collective; /* of the channel */
     void (*post)(struct CompiledChannel *, Message *);
     Poll poll_message; /* of a message; it advances all that are posted */
+    /* Whether a peer that has no receive posted has sent a message. Any thread may ask. */
+    int (*has_message)(struct CompiledChannel *, int peer);
     WaitWord *collective_word, *message_word;
     size_t posted_bytes; /* of the messages that have not finished */
     int differs;         /* the collective's signatures do, and nothing has been written */

@@ -19,6 +19,7 @@ cdef extern from "compiled_channel.h" nogil:
         Poll poll_collective
         void (*post)(CompiledChannel *, Message *) noexcept nogil
         Poll poll_message
+        bint (*has_message)(CompiledChannel *, int) noexcept nogil
         WaitWord *collective_word
         WaitWord *message_word
         size_t posted_bytes

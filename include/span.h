@@ -10,9 +10,18 @@
 
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
+/* One of several contiguous arrays that count as one span. `end` is an offset in that. */
+typedef struct {
+    char *data;
+    size_t end;
+} Piece;
+
+/* Of a strided array or, if it has `pieces`, of several arrays end to end. */
 typedef struct {
     int ndim, itemsize;
     int64_t *shape, *strides; /* the strides are in bytes */
+    const Piece *pieces;
+    size_t piece_count;
 } Layout;
 
 typedef struct {
@@ -47,6 +56,20 @@ static inline void copy_runs(char *flat, char *array, size_t count, int64_t step
     }
 }
 
+static inline void copy_pieces(char *flat, const Layout *layout, size_t offset, size_t nbytes,
+                               int packing) {
+    const Piece *piece = layout->pieces;
+    for (size_t count = layout->piece_count, half; (half = count / 2); count -= half)
+        piece += piece[half - 1].end <= offset ? half : 0;
+    size_t start = piece == layout->pieces ? 0 : piece[-1].end;
+    for (; nbytes; start = piece++->end) {
+        char *array = piece->data + (offset - start);
+        size_t length = smaller(piece->end - offset, nbytes);
+        memcpy(packing ? flat : array, packing ? array : flat, length);
+        flat += length, offset += length, nbytes -= length;
+    }
+}
+
 /* Copies `nbytes` of a strided span, from `offset` on, to `flat` if `packing`, or else back. */
 __attribute__((noinline, unused)) static void copy_strided(char *flat, const Span *span,
                                                            size_t offset, size_t nbytes,
@@ -57,6 +80,7 @@ __attribute__((noinline, unused)) static void copy_strided(char *flat, const Spa
     int64_t steps[MOST_DIMS];
     int axes = 0;
     if (!nbytes) return;
+    if (layout->pieces) return copy_pieces(flat, layout, offset, nbytes, packing);
     for (int axis = layout->ndim - 1; axis >= 0; axis--) {
         size_t count = (size_t)layout->shape[axis];
         int64_t stride = layout->strides[axis];

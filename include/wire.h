@@ -14,6 +14,7 @@
 typedef struct Wire {
     int (*start)(struct Wire *, int sending, char *data, int nbytes, int peer, uintptr_t *request);
     int (*test)(uintptr_t *request, int *finished);
+    int (*probe)(struct Wire *, int peer, int *found); /* for a message that has no receive */
     /* A library may hold back what a peer needs, even of work that is complete here, until it is
        next called. This is such a call, for any thread at any time. */
     void (*nudge)(void);

@@ -1,4 +1,4 @@
-"""One Communicator for NumPy, PyTorch, Paddle and CuPy arrays, over any backend."""
+"""One Communicator for NumPy, PyTorch, Paddle, CuPy and JAX arrays, over any backend."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from anycomm._errors import (
 
 if TYPE_CHECKING:
     from anycomm._core.communicator import Communicator
+    from anycomm._core.first_ready import wait_any
     from anycomm._core.work import Work
     from anycomm._preflight import preflight
     from anycomm._runtime.startup import adopt, init
@@ -32,6 +33,7 @@ __all__ = [
     "adopt",
     "init",
     "preflight",
+    "wait_any",
 ]
 
 # Loaded on first use, since pytest imports this package in every run, for its plugin.
@@ -41,6 +43,7 @@ _HOMES = {
     "init": "_runtime.startup",
     "Work": "_core.work",
     "preflight": "_preflight",
+    "wait_any": "_core.first_ready",
 }
 
 

@@ -1,11 +1,11 @@
 """The dtypes and reductions that every backend takes."""
 
 from functools import cache
+from importlib import import_module
 from typing import Any, Literal, get_args
 
 import numpy as np
 
-# A dtype's position here is its code in compiled modules and in headers.
 DTYPES = (
     "bool",
     "int8",
@@ -23,18 +23,30 @@ DTYPES = (
     "complex64",
     "complex128",
 )
+# These are only moved. They are in DLPack's order, which lacks the last.
+FLOAT8 = (
+    "float8_e3m4",
+    "float8_e4m3",
+    "float8_e4m3b11fnuz",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "float8_e5m3fnu",
+)
+# A dtype's position here is its code in compiled modules and in headers.
+ALL_DTYPES = DTYPES + FLOAT8
 ITEMSIZE = dict(zip(DTYPES, (1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16), strict=True))
+ITEMSIZE |= dict.fromkeys(FLOAT8, 1)
 Reduction = Literal["sum", "prod", "min", "max", "avg"]
 REDUCTIONS: tuple[Reduction, ...] = get_args(Reduction)
 
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes  # slow to import, and most programs never need it
-
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
+    if name == "bfloat16" or name in FLOAT8:
+        import_module("ml_dtypes")  # it gives NumPy these names, and is slow to import
     return np.dtype(name)
 
 
@@ -45,6 +57,8 @@ def epsilon(dtype: np.dtype[Any]) -> float:
 
 
 def reductions_of(dtype: str) -> tuple[Reduction, ...]:
+    if dtype in FLOAT8:
+        return ()
     if dtype.startswith("complex"):
         return ("sum", "avg")
     return REDUCTIONS if "float" in dtype else REDUCTIONS[:-1]

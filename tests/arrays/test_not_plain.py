@@ -141,33 +141,6 @@ def any_interface_may_forbid_a_write(comm):
 
 
 @case
-def jax_arrays_are_read_and_never_written(comm):
-    import jax.numpy as jnp
-
-    for dtype in ("float32", "bfloat16", "int32"):
-        x = jnp.arange(1, 7, dtype=dtype).reshape(2, 3)
-        assert_read_only(comm, x, np.array(x))
-        got = comm.all_gather_object([x])[1 - comm.rank][0]
-        assert type(got) is type(x) and got.dtype == x.dtype and (got == x).all()
-
-
-@case
-def jax_arrays_are_waited_for(comm):
-    import jax
-
-    @jax.jit
-    def slowly(x):
-        return jax.lax.fori_loop(0, 20, lambda _, total: total @ x + 1, x)[0]
-
-    identity = jax.numpy.eye(256)
-    expected = np.array(slowly(identity))
-    for call in (comm.all_gather, comm.all_gather_v, comm.all_gather_object):
-        np.testing.assert_array_equal(call(slowly(identity)), [expected, expected])
-    with pytest.raises(TypeError, match="outside the traced function"):
-        jax.jit(comm.all_gather)(identity)
-
-
-@case
 def harmless_types_are_read_and_written(comm):
     def values():
         return np.array([[1.0, 2.0], [3.0, 4.0]])
@@ -223,7 +196,7 @@ SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ranks.CPU_BACKEND
 
 @pytest.fixture(scope="module", params=["shm", *SLOW])
 def failures(request):
-    return ranks.values(run_cases, 2, request.param, env={"JAX_PLATFORMS": "cpu"}, deadline=300)
+    return ranks.values(run_cases, 2, request.param, deadline=300)
 
 
 @pytest.mark.parametrize("name", case)

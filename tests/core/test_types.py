@@ -14,7 +14,8 @@ import anycomm
 import ranks
 
 PROGRAM = """\
-from typing import Any, assert_type
+from collections import OrderedDict
+from typing import Any, NamedTuple, assert_type
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +53,23 @@ def use(comm: Communicator, x: Floats, t: Tensor, later: bool, color: int | None
     comm.split(color).barrier()  # wrong
     comm.all_reduce(x, async_op=True).sum()  # wrong
     comm.scatter(x)  # wrong
+
+
+class Batch(NamedTuple):
+    x: Floats
+    length: int
+
+
+async def nest(comm: Communicator, state: OrderedDict[str, Tensor], batch: Batch) -> None:
+    assert_type(comm.broadcast(state), OrderedDict[str, Tensor])
+    assert_type(comm.all_reduce({"loss": 0.5}), dict[str, float])
+    assert_type(comm.all_reduce(3), int)
+    assert_type(comm.all_gather([batch.x]), list[Floats])
+    assert_type(comm.all_gather(0.5), NDArray[Any])
+    assert_type(await comm.irecv(batch, comm.probe()), Batch)
+    assert_type(anycomm.wait_any([comm.irecv(batch, 0), comm.isend(state, 0)]), int)
+    comm.recv(batch, comm.probe(block=False))  # wrong
+    comm.all_reduce(batch).mask  # wrong
 """
 
 
@@ -80,7 +98,7 @@ def test_each_method_of_a_live_communicator_has_its_signature_and_help():
     with anycomm.init("shm") as comm:
         methods = {name: getattr(comm, name) for name in dir(comm) if name[0] != "_"}
         methods = {name: method for name, method in methods.items() if callable(method)}
-        assert len(methods) == 25
+        assert len(methods) == 26
         for name, method in methods.items():
             signature = inspect.signature(method)
             assert all(names == list(signature.parameters) for names in stubs[name]), name

@@ -60,6 +60,7 @@ def test_the_readmes_program_prints_what_it_shows(tmp_path):
 def guide_and_api():
     run_page("docs/api.md")
     run_page("docs/guide.md")
+    run_page("docs/containers.md")
 
 
 def test_the_guide_and_the_api_reference_run():
@@ -116,7 +117,7 @@ def test_the_reference_has_every_methods_signature(name):
 def test_the_reference_has_every_other_public_name():
     page = read("docs/api.md")
     exported = {name: getattr(anycomm, name) for name in anycomm.__all__}
-    functions = {written(*item) for item in exported.items() if inspect.isfunction(item[1])}
+    functions = {written(*item) for item in exported.items() if inspect.isroutine(item[1])}
     assert set(first_column(page, "function")) == functions
     classes = {name for name, item in exported.items() if inspect.isclass(item)}
     assert {*first_column(page, "error"), "Communicator", "Work"} == classes

@@ -28,3 +28,8 @@ def test_the_tutorial_works(tmp_path, install):
     assert printed["run"][0].count("[6]") == 3
     assert "sockets" in printed["backends"][0] and "sockets" in printed["bench"][0]
     assert re.search(r"\d{3} passed", printed["test_sockets.py"][0])
+
+
+def test_the_worked_example_is_the_jax_plugin():
+    source = (PAGE.parents[1] / "plugins/jax/anycomm_jax/_adapter.py").read_text()
+    assert f"# _adapter.py\n{source[source.index('import') :]}```" in PAGE.read_text()

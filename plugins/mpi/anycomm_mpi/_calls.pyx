@@ -32,6 +32,7 @@ ctypedef int (*Sendrecv)(
     char *, int, Word, int, int, char *, int, Word, int, int, Word, Word *
 ) noexcept nogil
 ctypedef int (*Test)(Word *, int *, Word *) noexcept nogil
+ctypedef int (*Iprobe)(int, int, Word, int *, Word *) noexcept nogil
 ctypedef int (*OpCreate)(UserFunction, int, Word *) noexcept nogil
 ctypedef int (*Barrier)(Word, Word *) noexcept nogil
 ctypedef int (*Bcast)(char *, int, Word, int, Word, Word *) noexcept nogil
@@ -63,6 +64,7 @@ cdef Transfer isend = <Transfer>function("Isend"), irecv = <Transfer>function("I
 cdef Transfer recv = <Transfer>function("Recv")
 cdef Sendrecv sendrecv = <Sendrecv>function("Sendrecv")
 cdef Test test = <Test>function("Test")
+cdef Iprobe iprobe = <Iprobe>function("Iprobe")
 cdef Word[2][KINDS] COLLECTIVES  # nonblocking, and blocking
 for _kind, _name in enumerate(
     "Barrier Bcast Allgather Alltoall Gather Scatter Allreduce Reduce Reduce_scatter_block".split()
@@ -97,6 +99,13 @@ cdef int start_on_wire(
 cdef int test_on_wire(Word *request, int *finished) noexcept nogil:
     cdef Word[STATUS_WORDS] status
     return test(request, finished, status)
+
+
+cdef int probe_on_wire(Wire *wire, int peer, int *found) noexcept nogil:
+    cdef Word[STATUS_WORDS] status
+    cdef int code = iprobe(peer, 0, wire.channel, found, status)
+    # Open MPI reads the network only after it has looked.
+    return code if code or found[0] else iprobe(peer, 0, wire.channel, found, status)
 
 
 @cython.final
@@ -314,6 +323,7 @@ cdef class Calls:
         self.host_only = host_only
         self.ask_bytes = ASK_BYTES if one_host else ASK_BYTES_BETWEEN_HOSTS
         self.wire.start, self.wire.test = start_on_wire, test_on_wire
+        self.wire.probe = probe_on_wire
         self.wire.nudge, self.wire.channel = nudge, self.comm
         self._wire = PyCapsule_New(&self.wire, WIRE_CAPSULE, NULL)
 

@@ -32,6 +32,7 @@ int channel_attach(Channel *channel, char *memory, int rank, int size) {
                  .poll_collective = collective_poll,
                  .post = message_post,
                  .poll_message = message_poll,
+                 .has_message = message_has_come,
                  .collective_word = (WaitWord *)memory,
                  .message_word = &areas[rank].messages},
         .rank = rank,

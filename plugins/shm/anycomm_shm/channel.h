@@ -128,6 +128,7 @@ void let_siblings_copy(void);
 
 void message_post(CompiledChannel *channel, Message *message);
 int message_poll(void *message);
+int message_has_come(CompiledChannel *channel, int peer);
 
 void collective_start(CompiledChannel *channel, const CollectiveCall *call);
 int collective_poll(void *channel);

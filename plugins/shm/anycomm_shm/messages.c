@@ -228,3 +228,8 @@ int message_poll(void *subject) {
     if (awaited->finished || awaited->differs || channel->base.error) return POLL_DONE;
     return moved ? POLL_MOVED : POLL_IDLE;
 }
+
+int message_has_come(CompiledChannel *base, int peer) {
+    End *end = &((Channel *)base)->ends[peer];
+    return LOAD(end->pipe->cells[end->cells % CELLS].number) == end->cells + 1;
+}

@@ -11,7 +11,8 @@ from anycomm_nccl.arrays import CudaArrays, Relaxed
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _FLOATS = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
-DTYPES = {name: getattr(torch, name) for name in ("bool", *_INTEGERS, *_FLOATS)}
+_FLOAT8 = [f"float8_{name}" for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
+DTYPES = {name: getattr(torch, name) for name in ("bool", *_INTEGERS, *_FLOATS, *_FLOAT8)}
 _KNOWN = frozenset(DTYPES.values())
 _REAL = frozenset(dtype for dtype in _KNOWN if not dtype.is_complex)
 
@@ -76,6 +77,8 @@ class TorchArrays(CudaArrays):
     _relaxed: Callable[[], AbstractContextManager[None]] = Relaxed
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Any:
+        if dtype not in DTYPES:
+            raise TypeError(f"torch has no dtype {dtype}")
         return torch.empty(shape, dtype=DTYPES[dtype], device=str(device))
 
     def export(self, array: Any) -> Any:
@@ -94,6 +97,11 @@ class TorchArrays(CudaArrays):
         if reason := _why_unsupported(array):
             raise TypeError(f"anycomm can't take {reason}")
         return None if array.is_conj() or array.is_neg() else array.detach()
+
+    # Shortcuts for the leaves of a container, which cost less than `export` and `written` do.
+    _ordinary_types = (torch.Tensor, torch.nn.Parameter)
+    _is_lazy = staticmethod(_is_neg)  # of a real tensor: its memory doesn't hold its values
+    _all_written = staticmethod(_increment_version)
 
     def assign(self, dst: Any, src: Any) -> None:
         with torch.inference_mode():  # unlike no_grad, this lets an inference tensor be written

@@ -1,15 +1,18 @@
 """Finds the adapter for an array type, or for a framework's name."""
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from anycomm._core.results import array_as_scalar, scalar_as_array
 from anycomm._core.view import ArrayKind, classify_with, kind_of, new_array
 from anycomm._device import Device
 from anycomm.plugin import ArrayAdapter, ArrayInfo
 from anycomm.plugin._registry import registry
+
+SCALARS = (int, float, complex, np.generic)
 
 
 class NumpyAdapter(ArrayAdapter):
@@ -56,15 +59,20 @@ def claimant(array_type: type) -> ArrayInfo | None:
 def _classify(array_type: type) -> ArrayKind:
     info = claimant(array_type) or _NUMPY
     adapter = adapter_named(info.name)
+    kind = partial(ArrayKind, array_type, info.name, adapter, info.memory)
+    unclaimed = info is _NUMPY and array_type is not np.ndarray
+    if unclaimed and issubclass(array_type, (Mapping, list, tuple)):
+        return kind(is_container=True)
+    if unclaimed and issubclass(array_type, SCALARS):
+        return kind(export=scalar_as_array, freeze=array_as_scalar)
 
     def override(method: str) -> Any:
         inherited = getattr(type(adapter), method) is getattr(ArrayAdapter, method)
         return None if inherited else getattr(adapter, method)
 
-    export, written, as_strided = map(override, ("export", "written", "as_strided"))
-    unclaimed = info is _NUMPY and array_type is not np.ndarray
-    return ArrayKind(
-        array_type, info.name, adapter, info.memory, export, written, as_strided, unclaimed
+    methods = {name: override(name) for name in ("export", "written", "as_strided")}
+    return kind(
+        **methods, freeze=adapter.freeze if adapter.immutable else None, unclaimed=unclaimed
     )
 
 

@@ -81,4 +81,4 @@ def from_numpy(array: NDArray[Any], framework: str, device: str = CPU) -> Any:
     source = source if source.contiguous else _on_host(array)
     copy = new_array(adapter_named(framework), source.shape, source.dtype, Device(device))
     fill_from(copy, source.buffer)
-    return copy.array
+    return copy.value

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from anycomm._control.faults import Fault, alike, list_ranks, name_ranks
 from anycomm._control.protocol import CallDescription, RankState, Timeout, Wait
+from anycomm._outline import describe_difference
 
 MOST_PROCESSES = 5
 """Up to so many ranks get a line each, with their process. More share lines, without."""
@@ -53,6 +54,22 @@ def mismatch(
     by_text = alike({rank: texts[rank] for rank in (*largest[:1], *minority, *ranks)})
     text = f"{what} differs: {', '.join(list_ranks(by_text.items(), len(texts)))}{late}"
     return Fault("mismatch", culprits, text, unsettled=True)
+
+
+def containers_that_differ(answers: Mapping[int, CallDescription]) -> list[int]:
+    """A rank with the commonest of the calls on containers, and one with another; or none."""
+    calls = {rank: call["signature"] for rank, call in sorted(answers.items()) if "outline" in call}
+    kinds = sorted(alike(calls).values(), key=len, reverse=True)
+    refused = any(call.get("refusal") for call in answers.values())
+    return [kinds[0][0], kinds[1][0]] if len(kinds) > 1 and not refused else []
+
+
+def with_first_leaf(fault: Fault, pair: list[int], answers: Mapping[int, CallDescription]) -> Fault:
+    ours, theirs = (answers.get(rank, {}).get("outline") for rank in pair)
+    if not (ours and theirs):
+        return fault
+    line = describe_difference(ours, theirs, f"on rank {pair[0]}", f"on rank {pair[1]}")
+    return fault._replace(text=fault.text + line)
 
 
 def _identity(wait: Wait) -> tuple[object, ...]:

@@ -30,7 +30,7 @@ Outgoing = Mapping[str, object]
 
 T = TypeVar("T")
 
-VERSION = 3
+VERSION = 4
 
 # The most bytes in a frame: from a peer that has proved nothing, from a rank, and to a rank.
 HANDSHAKE_LIMIT = 512
@@ -210,6 +210,7 @@ class CallDescription(TypedDict, total=False):
     call: str
     signature: int
     refusal: str | None
+    outline: list[tuple[str, str, str]]  # of a container; empty unless the query asked for it
 
 
 class Status(RankState):
@@ -227,6 +228,25 @@ class Answer(RankState, CallDescription):
 class FaultNotice(TypedDict):
     t: Literal["fault"]
     fault: tuple[str, list[int], str, bool]  # the fields of a Fault
+
+
+class Probing(TypedDict):
+    """`rank` wants to hear of the messages that these peers send it. All count in the group."""
+
+    t: Literal["probing"]
+    group: int
+    rank: int
+    peers: list[int]
+
+
+class Sent(TypedDict):
+    """`rank` has sent `count` messages to a peer that is probing."""
+
+    t: Literal["sent"]
+    group: int
+    rank: int
+    peer: int
+    count: int
 
 
 class Dump(TypedDict):
@@ -283,6 +303,7 @@ class CallQuery(TypedDict):
     group: int
     lane: int
     number: int
+    outline: NotRequired[Literal[True]]
 
 
 class WireError(Exception):

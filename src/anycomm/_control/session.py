@@ -36,6 +36,8 @@ _ACCEPTED: dict[str, type] = {
     "gather": protocol.Gather,
     "log": protocol.Log,
     "differs": protocol.Differs,
+    "probing": protocol.Probing,
+    "sent": protocol.Sent,
     "timeout": protocol.Timeout,
     "closing": protocol.Closing,
     "closed": protocol.Closed,
@@ -176,15 +178,15 @@ class Session:
         self,
         ranks: Iterable[int],
         question: protocol.StateQuery | protocol.CallQuery,
-        diagnose: Callable[[dict[int, Answer]], Fault],
+        diagnose: Callable[[dict[int, Answer]], Fault | None],
     ) -> None:
-        """Question ranks, and send the fault that `diagnose` makes of the timely answers."""
+        """Question ranks, and send any fault that `diagnose` makes of the timely answers."""
         number, asked = question["query"], self._present.intersection(ranks)
         answers: dict[int, Answer] = {}
 
         def conclude() -> None:
-            if self._queries.pop(number, None):
-                self._fail(diagnose(answers))
+            if self._queries.pop(number, None) and (fault := diagnose(answers)):
+                self._fail(fault)
 
         def record(rank: int, answer: Answer) -> None:
             answers[rank] = answer
@@ -263,6 +265,12 @@ class Session:
         elif differed is None:
             self._later(STRAGGLER_SECONDS, compare)
 
+    def _on_probing(self, rank: int, message: protocol.Probing, group: Group) -> None:
+        self._send([group.members[peer] for peer in message["peers"]], {**message, "peers": []})
+
+    def _on_sent(self, rank: int, message: protocol.Sent, group: Group) -> None:
+        self._send([group.members[message["peer"]]], message)
+
     def _on_differs(self, rank: int, message: protocol.Differs, group: Group) -> None:
         self._diagnose_mismatch(group, message["lane"], message["number"])
 
@@ -274,9 +282,17 @@ class Session:
         question = protocol.CallQuery(
             t="describe", query=next(self._numbers), group=group.id, lane=lane, number=number
         )
-        self._query(
-            ranks, question, lambda answers: diagnosis.mismatch(ranks, lane, number, answers)
-        )
+
+        def diagnose(answers: dict[int, Answer]) -> Fault | None:
+            fault = diagnosis.mismatch(ranks, lane, number, answers)
+            if not (pair := diagnosis.containers_that_differ(answers)):
+                return fault
+            # An outline may be long, so only two ranks give theirs.
+            again = question | {"query": next(self._numbers), "outline": True}
+            self._query(pair, again, partial(diagnosis.with_first_leaf, fault, pair))
+            return None
+
+        self._query(ranks, question, diagnose)
 
     def _on_timeout(self, rank: int, message: protocol.Timeout, group: Group) -> None:
         if group.failing:

@@ -1,3 +1,5 @@
+from libc.stdint cimport int64_t
+
 from anycomm._core.operations cimport Operation
 from anycomm._core.view cimport Array
 
@@ -13,4 +15,12 @@ cdef object result_of(
     Operation op, Array *x, object holder, object out, int rank, int size, object device,
     Array *found,
 )
+cdef int check_result(
+    Operation op, Array *x, Array *out, int rank, int size, object x_name, object name
+) except -1
+cdef tuple shape_of(int ndim, int64_t *dims)
+cdef bint has_shape(Array *array, int ndim, int64_t *dims) noexcept
+cdef (int64_t, int64_t) bounds(Array *array) noexcept
+cdef bint overlap(Array *a, Array *b) except -1
+cdef object overlap_error(a, b)
 cdef int check_apart(Array *arrays, int count, int sends) except -1

@@ -21,7 +21,7 @@ import operator
 import numpy as np
 
 from anycomm._device import CPU as _CPU
-from anycomm._dtypes import DTYPES, REDUCTIONS, reductions_of
+from anycomm._dtypes import ALL_DTYPES as DTYPES, FLOAT8, REDUCTIONS, reductions_of
 from anycomm._errors import is_interruption
 
 cnp.import_array()
@@ -71,6 +71,8 @@ cdef int reduction_of(object op, int code) except -1:
     cdef int reduction = found
     if not REDUCIBLE[code] >> reduction & 1:
         dtype = DTYPES[code]
+        if dtype in FLOAT8:
+            raise ValueError(f"{dtype} can be moved but not reduced; convert it to a wider float")
         raise ValueError(f"{dtype} has no {op!r}; it takes {', '.join(reductions_of(dtype))}")
     return reduction
 
@@ -115,13 +117,15 @@ cdef inline View checked_view(object array, object name, object device):
 
 
 cdef object target_of(object array, object name, object device, Array *found):
-    """The same for an array that the call writes."""
+    """The same for an array that the call writes. For an immutable one it describes a new array."""
     if describe_plain(array, found):
         if found.readonly:
             raise read_only_error(array, name)
         return array
     cdef View view = checked_view(array, name, device)
     view.describe(found)
+    if view.kind.freeze is not None:
+        return empty_like(view, view.ndim, view.dims, found)
     # A plugin has claimed any array on a device, so its capsule's flags are its last word.
     cdef bint flagged = view.device is not CPU and view.kind.exchange == NULL and not (
         view.unflagged or view.stands_in
@@ -155,7 +159,7 @@ cdef int check_rows(Array *x, int size) except -1:
     return 0
 
 
-cdef inline bint has_shape(Array *array, int ndim, int64_t *dims) noexcept:
+cdef bint has_shape(Array *array, int ndim, int64_t *dims) noexcept:
     cdef int axis
     if array.ndim != ndim:
         return False
@@ -171,30 +175,44 @@ cdef object result_of(
 ):
     """As `target_of`, for `out`, held to the operation's rules, or for a new array like `x`."""
     cdef int64_t[MOST_DIMS + 1] dims
-    cdef int added = op.shape == STACKED, dropped = op.shape == ONE_ROW, axis
-    cdef int ndim = x.ndim + added - dropped
-    dims[0] = size
-    for axis in range(dropped, x.ndim):
-        dims[axis + added - dropped] = x.dims[axis]
     if out is None and op is not SCATTER:  # where the other ranks have no input to go by
-        return empty_like(holder, ndim, dims, found)
+        return empty_like(holder, result_shape(op, x, size, dims), dims, found)
     target = target_of(out, "out", device, found)
-    if found.code != x.code:
-        raise TypeError(f"out has dtype {DTYPES[found.code]}, but the result is {DTYPES[x.code]}")
-    if not has_shape(found, ndim, dims):
-        check_concatenated(found, ndim, dims, op.shape in (STACKED, SAME_ROWS) and ndim > 1)
-    if overlap(x, found) and not (
-        op.overlap != APART and (
-            is_row(x, found, 0, 1) if op.overlap == IN_PLACE
-            else is_row(found, x, rank, size) if dropped
-            else is_row(x, found, rank, size)
-        )
-    ):
-        raise overlap_error("x", "out")
+    check_result(op, x, found, rank, size, "x", "out")
     return target
 
 
-cdef int check_concatenated(Array *out, int ndim, int64_t *dims, bint allowed) except -1:
+cdef inline int result_shape(Operation op, Array *x, int size, int64_t *dims) noexcept:
+    """Fills `dims`, and gives their number."""
+    cdef int added = op.shape == STACKED, dropped = op.shape == ONE_ROW, axis
+    dims[0] = size
+    for axis in range(dropped, x.ndim):
+        dims[axis + added - dropped] = x.dims[axis]
+    return x.ndim + added - dropped
+
+
+cdef int check_result(
+    Operation op, Array *x, Array *out, int rank, int size, object x_name, object name
+) except -1:
+    """Hold `out` to the operation's rules for its dtype, its shape, and its overlap with `x`."""
+    cdef int64_t[MOST_DIMS + 1] dims
+    cdef int ndim = result_shape(op, x, size, dims)
+    if out.code != x.code:
+        raise TypeError(f"{name} has dtype {DTYPES[out.code]}, but the result is {DTYPES[x.code]}")
+    if not has_shape(out, ndim, dims):
+        check_concatenated(out, name, ndim, dims, op.shape in (STACKED, SAME_ROWS) and ndim > 1)
+    if overlap(x, out) and not (
+        op.overlap != APART and (
+            is_row(x, out, 0, 1) if op.overlap == IN_PLACE
+            else is_row(out, x, rank, size) if op.shape == ONE_ROW
+            else is_row(x, out, rank, size)
+        )
+    ):
+        raise overlap_error(x_name, name)
+    return 0
+
+
+cdef int check_concatenated(Array *out, name, int ndim, int64_t *dims, bint allowed) except -1:
     """`out` lacks the result's shape, so it must have the rows end to end, as torch does."""
     cdef int64_t[MOST_DIMS + 1] joined
     cdef int axis
@@ -206,7 +224,7 @@ cdef int check_concatenated(Array *out, int ndim, int64_t *dims, bint allowed) e
             return 0
     either = f" (or {shape_of(ndim - 1, joined)}, concatenated)" if allowed else ""
     given, wanted = shape_of(out.ndim, out.dims), shape_of(ndim, dims)
-    raise ValueError(f"out has shape {given}, but the result's is {wanted}{either}")
+    raise ValueError(f"{name} has shape {given}, but the result's is {wanted}{either}")
 
 
 # Overlap
@@ -234,7 +252,7 @@ cdef bint overlaps_itself(View array) noexcept:
     return False
 
 
-cdef inline (int64_t, int64_t) bounds(Array *array) noexcept:
+cdef (int64_t, int64_t) bounds(Array *array) noexcept:
     cdef int64_t low = <int64_t>array.span.data, high = low + ITEMSIZE[array.code], reach
     cdef int axis
     if array.span.layout == NULL:
@@ -253,7 +271,7 @@ cdef object layout_of(Array *array):
     )
 
 
-cdef inline bint overlap(Array *a, Array *b) except -1:
+cdef bint overlap(Array *a, Array *b) except -1:
     cdef int64_t a_low, a_high, b_low, b_high
     a_low, a_high = bounds(a)
     b_low, b_high = bounds(b)

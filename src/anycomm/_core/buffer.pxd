@@ -5,9 +5,10 @@ from span cimport Layout, Span
 cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(void *)
 
-# Positions in DTYPES.
+# Positions in ALL_DTYPES.
 cdef enum:
     BOOL = 0
+    INT64 = 4
     UINT8 = 5
     FLOAT16 = 9
     BFLOAT16 = 10
@@ -15,7 +16,8 @@ cdef enum:
     FLOAT64 = 12
     COMPLEX64 = 13
     COMPLEX128 = 14
-    DTYPE_COUNT = 15
+    FIRST_FLOAT8 = 15
+    DTYPE_COUNT = 24
 
 # Positions in REDUCTIONS.
 cdef enum:

@@ -13,16 +13,16 @@ from span cimport Span, copy_whole
 from anycomm._core.dlpack cimport DL_CPU, DL_CUDA, DL_EXTENSION, DLManaged, DLTensor
 
 from anycomm._device import CPU as _CPU, Device
-from anycomm._dtypes import DTYPES as _DTYPES, ITEMSIZE as _ITEMSIZE
+from anycomm._dtypes import ALL_DTYPES, FLOAT8, ITEMSIZE as _ITEMSIZE
 
 cnp.import_array()
 
 cdef object CPU = _CPU
-cdef tuple DTYPES = _DTYPES
+cdef tuple DTYPES = ALL_DTYPES
 cdef dict CODES = {name: code for code, name in enumerate(DTYPES)}
 ITEMSIZE = [_ITEMSIZE[name] for name in DTYPES]
 CUDA_TYPE = DL_CUDA
-DL_CODE = [6, 0, 0, 0, 0, 1, 1, 1, 1, 2, 4, 2, 2, 5, 5]
+DL_CODE = [6, 0, 0, 0, 0, 1, 1, 1, 1, 2, 4, 2, 2, 5, 5, 7, 8, 9, 10, 11, 12, 13, 14, -1]
 
 
 cdef int code_of(object dtype) except -1:
@@ -33,8 +33,9 @@ cdef int code_of(object dtype) except -1:
 
 
 cdef object unsupported(object dtype):
+    names = ", ".join([name for name in DTYPES if name not in FLOAT8])
     return TypeError(
-        f"dtype {dtype} is not supported; convert to one of {', '.join(DTYPES)}, "
+        f"dtype {dtype} is not supported; convert to one of {names} or a float8, "
         "or use the object calls"
     )
 

@@ -26,6 +26,7 @@ cdef class Call:
     cdef readonly uint64_t signature, number, group
     cdef readonly int64_t lane
     cdef readonly object refusal
+    cdef readonly object contents  # of a container: it has an `outline`, and a summary as its text
 
 
 @cython.final
@@ -35,10 +36,17 @@ cdef class CallLog:
     cdef uint64_t *messages
 
     cdef void number(self, Call call) noexcept
+    cdef uint64_t received(self, int peer) noexcept
     cdef Call unnumbered(self, Operation op)
+
+
+cdef inline uint64_t mix(uint64_t state, uint64_t value) noexcept:
+    state = (state ^ value) * 0x9E3779B97F4A7C15ULL
+    return state ^ (state >> 29)
 
 
 cdef Call new_call(
     Operation op, int code, int ndim, int64_t *dims, int reduction, int root, int peer
 )
 cdef Call bare_call(Operation op, int root, int peer)
+cdef Call awaited_message(Call probe, int peer, uint64_t number)

@@ -1,10 +1,15 @@
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import final
+from typing import Protocol, final
+
+from anycomm._outline import Entry
 
 class Lane(IntEnum):
     UNNUMBERED = -2
     COLLECTIVES = -1
+
+class _Contents(Protocol):
+    def outline(self) -> list[Entry]: ...
 
 @final
 class Call:
@@ -17,6 +22,7 @@ class Call:
     lane: int
     number: int
     refusal: str | None
+    contents: _Contents | None
     def describe(self, members: Sequence[int]) -> str: ...
 
 @final

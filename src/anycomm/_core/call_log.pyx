@@ -6,12 +6,12 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 
 from anycomm._core.buffer cimport references
-from anycomm._core.operations cimport Operation
+from anycomm._core.operations cimport PROBE, Operation
 from anycomm._core.view cimport INLINE_DIMS
 
 import os
 
-from anycomm._dtypes import DTYPES, REDUCTIONS
+from anycomm._dtypes import ALL_DTYPES, REDUCTIONS
 
 cdef extern from "Python.h":
     ctypedef struct PyFrameObject:
@@ -56,29 +56,24 @@ cdef class Call:
 
     def describe(self, members):
         """As text, with peers and roots given as `members` has them."""
-        arguments = []
+        arguments = [] if self.contents is None else [str(self.contents)]
         if self.code >= 0:
             shape = self.long_shape
             if self.ndim <= INLINE_DIMS:
                 shape = [self.dims[axis] for axis in range(self.ndim)]
             dims = "..." if self.ndim < 0 else ", ".join(map(str, shape))
-            arguments.append(f"{DTYPES[self.code]}[{dims}]")
+            arguments.append(f"{ALL_DTYPES[self.code]}[{dims}]")
         if self.reduction >= 0:
             arguments.append(f"op={REDUCTIONS[self.reduction]}")
         if self.root >= 0:
             arguments.append(f"root={members[self.root]}")
-        if self.peer >= 0:
+        if self.peer >= 0 and self.op is not PROBE:
             arguments.append(f"{'dst' if self.sending else 'src'}={members[self.peer]}")
         text = f"{self.name}({', '.join(arguments)})"
         if self.instruction < 0:
             return text
         line = PyCode_Addr2Line(<PyCodeObject *>self.site, self.instruction)
         return f"{text} at {os.path.basename(self.site.co_filename)}:{line}"
-
-
-cdef inline uint64_t mix(uint64_t state, uint64_t value) noexcept:
-    state = (state ^ value) * 0x9E3779B97F4A7C15ULL
-    return state ^ (state >> 29)
 
 
 cdef Call new_call(
@@ -92,6 +87,8 @@ cdef Call new_call(
         call = spare = Call.__new__(Call)
     if call.op is not op:
         call.op = op
+    if call.contents is not None:
+        call.contents = None
     call.code, call.ndim, call.reduction = code, ndim, reduction
     call.root, call.peer, call.lane = root, peer, UNNUMBERED
     cdef uint64_t signature = mix(
@@ -112,6 +109,15 @@ cdef Call new_call(
 
 cdef Call bare_call(Operation op, int root, int peer):
     return new_call(op, -1, -1, NULL, -1, root, peer)
+
+
+cdef Call awaited_message(Call probe, int peer, uint64_t number):
+    """One of the messages that a probe waits for, where errors look for a receive."""
+    cdef Call call = Call.__new__(Call)
+    call.op, call.site, call.instruction = probe.op, probe.site, probe.instruction
+    call.group, call.lane, call.peer, call.number = probe.group, UNNUMBERED, peer, number
+    call.code = call.ndim = call.reduction = call.root = -1
+    return call
 
 
 cdef inline int locate(Call call) except -1:
@@ -179,6 +185,10 @@ cdef class CallLog:
         call.group, call.number = self.id, count[0]
         count[0] += 1
         remember(call)
+
+    cdef uint64_t received(self, int peer) noexcept:
+        """The number that the next receive from this peer will get."""
+        return self.messages[2 * peer + 1]
 
     cdef Call unnumbered(self, Operation op):
         cdef Call call = bare_call(op, -1, -1)

@@ -1,7 +1,9 @@
 from anycomm._core.buffer cimport Buffer
-from anycomm._core.drivers cimport Arguments
+from anycomm._core.drivers cimport Arguments, Driver, Route, Way
 from anycomm._core.operations cimport Operation
-from anycomm._core.request cimport Executor, Request
+from anycomm._core.request cimport Executor, Path, Request
+from anycomm._core.streams cimport Streams
+from anycomm._core.view cimport View
 
 
 cdef class Collective(Request):
@@ -12,9 +14,12 @@ cdef class Collective(Request):
     cdef bint must_meet  # it waits for the other ranks even if the checker wouldn't
 
     cdef void use_buffers(self, Buffer x, Buffer out) noexcept
+    cdef object start(self)
 
 
 cdef Collective prepare(Executor executor, Operation op, x, out, reduction, root, bint blocking)
+cdef Path path_of(Driver driver, Way way) noexcept
+cdef object reduction_on_host(Streams streams, Route *route, View view)
 cdef Collective meeting(Executor executor, Operation op)
 cdef int check_turn(Executor executor) except -1
 cdef int refuse(Executor executor, Operation op, object error) except -1

@@ -23,7 +23,7 @@ from anycomm._core.request cimport (
 )
 from anycomm._core.staging cimport HOST_MEMORY, Staging, in_place_on
 from anycomm._core.streams cimport Streams
-from anycomm._core.view cimport Array, View, to_write, view_in
+from anycomm._core.view cimport Array, View, is_replacement, to_write, view_in
 
 from anycomm._dtypes import REDUCTIONS
 from anycomm._errors import CommError, traceback_of
@@ -56,14 +56,18 @@ cdef class Collective(Request):
             return POLL_IDLE
         self.phase, self.arguments.block = RUNNING, verdict == PEERS_READY
         self.arguments.root = self.call.root
-        handle = self.executor.collective_driver.collective(
-            self.op, &self.arguments, self.x, self.out,
-            HOST_MEMORY if self.staging is None else self.staging.memory, self.call,
-        )
+        handle = self.start()
         if handle is None:
             return POLL_DONE
         self.handle = handle
         return POLL_MOVED
+
+    cdef object start(self):
+        """It has been cleared. Gives a handle, or None if it is complete."""
+        return self.executor.collective_driver.collective(
+            self.op, &self.arguments, self.x, self.out,
+            HOST_MEMORY if self.staging is None else self.staging.memory, self.call,
+        )
 
     cdef void drop_buffers(self) noexcept:
         self.staging = self.x = self.out = None
@@ -91,7 +95,9 @@ cdef Collective prepare(Executor executor, Operation op, x, out, reduction, root
     source_holder = target_holder = None
     if writes and op.overlap == IN_PLACE and (out is None or out is x):
         target_holder = target_of(x, "x", executor.device, &target)
-        if reads:
+        if reads and is_replacement(target_holder):
+            source_holder = source_of(x, "x", executor.device, &source)
+        elif reads:
             source_holder, source = target_holder, target
     elif reads:
         source_holder = source_of(x, "x", executor.device, &source)
@@ -129,7 +135,7 @@ cdef Collective prepare(Executor executor, Operation op, x, out, reduction, root
     return request
 
 
-cdef inline Path path_of(Driver driver, Way way) noexcept:
+cdef Path path_of(Driver driver, Way way) noexcept:
     if way in (NATIVE, SUM_AND_DIVIDE):
         return NATIVE_PATH
     if driver.two_level is not None and way in (NOTHING, CARRIED, TWO_LEVEL):  # as its check does
@@ -151,7 +157,7 @@ cdef int stage(Collective request, bint aside) except -1:
     if driver.streams is not None and request.arguments.route.way == NATIVE:
         staging = in_place_on(driver.streams, views, aside, None)
     elif driver.streams is not None and request.op.reducing:
-        blocker = reduction_on_host(request, views[0])
+        blocker = reduction_on_host(driver.streams, &request.arguments.route, views[0])
     if staging is None:
         native = request.path == NATIVE_PATH
         staging = request.executor.staging_for(driver, views, native, aside, blocker)
@@ -162,10 +168,8 @@ cdef int stage(Collective request, bint aside) except -1:
     return 0
 
 
-cdef object reduction_on_host(Collective request, View view):
+cdef object reduction_on_host(Streams streams, Route *route, View view):
     """What to call a generic reduction that is being captured, if its framework has no kernel."""
-    cdef Route route = request.arguments.route
-    cdef Streams streams = request.executor.collective_driver.streams
     adapter = view.kind.adapter
     if route.way != GENERIC or view.device != streams.device:
         return None

@@ -2,12 +2,16 @@ from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsIndex, TypeVar, overload
 
+import numpy as np
+from numpy.typing import NDArray
+
 from anycomm._core.request import Executor
 from anycomm._core.work import Work
 from anycomm._device import Device
 from anycomm._dtypes import Reduction
 
-_Array = TypeVar("_Array")
+_Array = TypeVar("_Array")  # or a container, or a scalar
+_Scalar = complex | np.generic
 
 class Communicator:
     """A group of ranks and the calls among them. A result has the type of `out`, or else of `x`."""
@@ -57,6 +61,24 @@ class Communicator:
     @overload
     def all_gather(
         self,
+        x: _Scalar,
+        *,
+        out: None = None,
+        async_op: Literal[False] = False,
+        timeout: float | None = None,
+    ) -> NDArray[Any]: ...
+    @overload
+    def all_gather(
+        self,
+        x: _Scalar,
+        *,
+        out: None = None,
+        async_op: Literal[True],
+        timeout: float | None = None,
+    ) -> Work[NDArray[Any]]: ...
+    @overload
+    def all_gather(
+        self,
         x: _Array,
         *,
         out: None = None,
@@ -88,6 +110,26 @@ class Communicator:
     def all_gather(
         self, x: object, *, out: _Array, async_op: bool, timeout: float | None = None
     ) -> _Array | Work[_Array]: ...
+    @overload
+    def gather(
+        self,
+        x: _Scalar,
+        root: SupportsIndex = 0,
+        *,
+        out: None = None,
+        async_op: Literal[False] = False,
+        timeout: float | None = None,
+    ) -> NDArray[Any] | None: ...
+    @overload
+    def gather(
+        self,
+        x: _Scalar,
+        root: SupportsIndex = 0,
+        *,
+        out: None = None,
+        async_op: Literal[True],
+        timeout: float | None = None,
+    ) -> Work[NDArray[Any] | None]: ...
     @overload
     def gather(
         self,
@@ -443,6 +485,22 @@ class Communicator:
     def irecv(
         self, out: _Array, src: SupportsIndex, *, timeout: float | None = None
     ) -> Work[_Array]: ...
+    @overload
+    def probe(
+        self,
+        sources: Iterable[SupportsIndex] | None = None,
+        *,
+        block: Literal[True] = True,
+        timeout: float | None = None,
+    ) -> int: ...
+    @overload
+    def probe(
+        self,
+        sources: Iterable[SupportsIndex] | None = None,
+        *,
+        block: bool,
+        timeout: float | None = None,
+    ) -> int | None: ...
     @overload
     def exchange(
         self,

@@ -5,6 +5,7 @@ cimport cython
 
 from anycomm._core.arguments cimport seconds_of
 from anycomm._core.collective cimport check_turn, meeting, prepare, refuse
+from anycomm._core.first_ready cimport probe as probe_sources
 from anycomm._core.message_arguments cimport prepare_exchange, prepare_message, refuse_message
 from anycomm._core.operations cimport (
     ALL_GATHER, ALL_GATHER_OBJECT, ALL_GATHER_V, ALL_REDUCE, ALL_TO_ALL, ALL_TO_ALL_V, BARRIER,
@@ -13,6 +14,7 @@ from anycomm._core.operations cimport (
 )
 from anycomm._core.request cimport Executor, Request
 from anycomm._core.stream_work cimport start_aside
+from anycomm._core.view cimport is_container
 
 import operator
 
@@ -45,7 +47,12 @@ cdef class Calls:
         try:
             asynchronous = async_op
             check_turn(self.executor)
-            request = prepare(self.executor, op, x, out, reduction, root, not asynchronous)
+            if op.takes_containers and is_container(x):
+                request = self.executor.container_collective(
+                    self.executor, op, x, out, reduction, root, not asynchronous
+                )
+            else:
+                request = prepare(self.executor, op, x, out, reduction, root, not asynchronous)
             request.set_timeout(timeout)
         except BaseException as error:
             refuse(self.executor, op, error)
@@ -79,8 +86,10 @@ cdef class Calls:
 class Communicator(Calls):
     """A group of ranks and the calls among them. `init`, `adopt` and `split` make one.
 
-    Arrays may be of any framework, and results are of `x`'s framework, dtype and device. With
-    `async_op=True` a call gives a `Work`. `timeout` is in seconds; None is the communicator's.
+    Arrays may be of any framework, and results are of `x`'s framework, dtype and device. Calls
+    that take no rows also take nested mappings, lists and tuples of arrays and scalars. A scalar or
+    an immutable array is never written: the result has a new one in its place. With `async_op=True`
+    a call gives a `Work`. `timeout` is in seconds; None is the communicator's.
     """
 
     __module__ = "anycomm"
@@ -210,6 +219,13 @@ class Communicator(Calls):
         except BaseException as error:
             raise refuse_message(self.executor, error)
         return self.run(request, asynchronous)
+
+    def probe(Calls self, sources=None, *, block=True, timeout=None):
+        """A rank of `sources`, by default any, whose next message or object is waiting.
+
+        Ranks that have one take turns. Without `block`, it gives None if there is none.
+        """
+        return probe_sources(self.executor, sources, block, timeout)
 
     def send_object(Calls self, obj, dst, *, timeout=None):
         """Send any object that can be pickled."""

@@ -9,6 +9,7 @@ from libc.stdint cimport uint64_t
 from span cimport Span
 from wait cimport POLL_DONE, Poll, WaitWord
 
+from anycomm._core.arrivals cimport Arrivals
 from anycomm._core.buffer cimport span_of
 from anycomm._core.call_log cimport Call
 from anycomm._core.drivers cimport NOTHING, Arguments, Driver
@@ -102,3 +103,16 @@ cdef class CompiledDriver(Driver):
                 span = span_of(data)
                 handles.append(self.start_message(None, &span, peer, sending, False))
         return steps_of(iter(handles))  # a poll of any advances all
+
+
+@cython.final
+cdef class ChannelArrivals(Arrivals):
+    """It looks at the next piece that the peer has written."""
+
+    cdef CompiledChannel *channel
+
+    def __init__(self, CompiledDriver driver not None):
+        self.channel, self.word = driver.channel, driver.channel.message_word
+
+    cpdef bint has_message(self, int peer, uint64_t number) except -1:
+        return self.channel.has_message(self.channel, peer)

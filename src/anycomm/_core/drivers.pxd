@@ -31,6 +31,10 @@ cdef struct Arguments:
     int root
     bint block
 
+cdef enum:
+    QUICK_ROUND_BYTES = 64 << 10  # in shared memory
+    SLOW_ROUND_BYTES = 1 << 20    # through a socket or a kernel's launch
+
 cdef struct KnownRoute:
     Route route
     int64_t nbytes
@@ -46,6 +50,7 @@ cdef class Driver:
     cdef readonly bint addresses_host, addresses_device
     cdef public object two_level   # its `TwoLevel`, if the channel has one
     cdef bint polled, takes_batches, takes_strided
+    cdef Py_ssize_t round_bytes    # packing so many takes about as long as one more collective
     cdef object algorithms, backend_post, backend_receive
     cdef list methods
     cdef Wire *wire  # if the backend has one, until it ends

@@ -44,7 +44,7 @@ cdef class Driver:
         self.backend, self.algorithms = backend, algorithms
         self.rank, self.size, self.polled = backend.rank, backend.size, True
         self.addresses_host = backend.addresses(CPU)
-        self.takes_batches = True
+        self.takes_batches, self.round_bytes = True, QUICK_ROUND_BYTES
         self.addresses_device = backend.device != CPU and backend.addresses(backend.device)
         self.backend_post, self.backend_receive = backend.post, backend.receive
         self.methods = [getattr(backend, name) for name in list(OPERATIONS)[:NATIVE_COUNT]]
@@ -197,6 +197,7 @@ cdef class WorkerDriver(Driver):
     def __init__(self, backend, algorithms, workers):
         super().__init__(backend, algorithms)
         self.workers, self.polled, self.abort_wakes_callers = workers, False, True
+        self.round_bytes = SLOW_ROUND_BYTES
 
     def end(self, bint orderly):
         try:
@@ -253,6 +254,7 @@ cdef class StreamDriver(Driver):
     def __init__(self, backend, algorithms, Streams streams):
         super().__init__(backend, algorithms)
         self.stream_ordered, self.streams, self.backend_receive = True, streams, None
+        self.round_bytes = SLOW_ROUND_BYTES
 
     cdef object call(self, object method, tuple arguments, bint block):
         handle = method(*arguments)

@@ -51,3 +51,12 @@ cdef inline int unlock(Health health) except -1:
 cdef inline int leave(Health health) except -1:
     health.users -= 1
     return 0 if health.state == OPEN else health.release_if_unused()
+
+
+cdef inline int check_not_reentered(Health health) except -1:
+    """In a wait, which could never end if this thread's interrupted call has the lock."""
+    if health.holder == this_thread():
+        raise RuntimeError(
+            "a signal handler or a finaliser used a communicator in the middle of its call"
+        )
+    return 0

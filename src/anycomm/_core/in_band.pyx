@@ -1,14 +1,16 @@
 """The check in band: signatures travel on the channel itself, ahead of the data or with it."""
 
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from span cimport Span
 from wait cimport POLL_DONE
 
+from anycomm._core.arrivals cimport Arrivals
 from anycomm._core.call_log cimport Call
 from anycomm._core.checker cimport CLEARED, PEERS_READY, Checker
-from anycomm._core.drivers cimport CARRIED, NOTHING, Arguments, Driver, Route
+from anycomm._core.drivers cimport CARRIED, NOTHING, SLOW_ROUND_BYTES, Arguments, Driver, Route
 from anycomm._core.frames cimport Link
+from anycomm._core.health cimport Health, try_lock, unlock
 from anycomm._core.opening cimport Opening
 from anycomm._core.operations cimport Operation
 from anycomm._core.staging cimport Memory
@@ -51,7 +53,7 @@ cdef class FramingDriver(Driver):
         self.inner, self.link, self.opening = link.driver, link, opening
         super().__init__(self.inner.backend, self.inner.algorithms)
         self.polled, self.abort_wakes_callers = self.inner.polled, self.inner.abort_wakes_callers
-        self.takes_batches = False
+        self.takes_batches, self.round_bytes = False, SLOW_ROUND_BYTES
 
     def end(self, bint orderly):
         self.let_go()
@@ -92,3 +94,29 @@ cdef class FramingDriver(Driver):
         if call.op.sending:
             return self.link.send(call, span, holder, memory.stream)
         return self.link.receive(call, span, holder, memory.stream)
+
+
+@cython.final
+cdef class WireArrivals(Arrivals):
+    """It asks the library for the slot that starts every message."""
+
+    cdef Link link
+    cdef Health health
+
+    @staticmethod
+    def can_watch(driver):
+        return type(driver) is FramingDriver and (<FramingDriver>driver).link.wire != NULL
+
+    def __init__(self, FramingDriver driver not None, Health health not None):
+        self.link, self.health = driver.link, health
+
+    cpdef bint has_message(self, int peer, uint64_t number) except -1:
+        cdef int found = False, code
+        if not try_lock(self.health):
+            return False
+        with nogil:
+            code = self.link.wire.probe(self.link.wire, peer, &found)
+        unlock(self.health)
+        if code:
+            self.link.backend._check(code)
+        return found

@@ -60,6 +60,10 @@ cdef class Messages(Request):
             transfer.queue.push(transfer)
             take_number(self.executor, transfer.call)
             transfer = transfer.sibling
+        if self.executor.arrivals.probers:
+            counts = {call.peer: call.number + 1 for call in self.calls() if call.sending}
+            for peer in self.executor.arrivals.probers.intersection(counts):
+                self.executor.arrivals.tell(peer, counts[peer])
         return 0
 
     cdef bint is_queued(self) noexcept:

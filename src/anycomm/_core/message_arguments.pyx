@@ -7,9 +7,10 @@ from anycomm._core.drivers cimport Driver, takes
 from anycomm._core.message cimport Messages, Transfer, new_messages, queue_of
 from anycomm._core.operations cimport RECV, SEND, Operation
 from anycomm._core.request cimport Executor
+from anycomm._core.results cimport deferred_list
 from anycomm._core.staging cimport Staging, in_place_on
 from anycomm._core.stream_work cimport await_launch
-from anycomm._core.view cimport Array, to_write, view_in
+from anycomm._core.view cimport Array, is_container, to_write, view_in
 
 from collections.abc import Iterable
 
@@ -54,6 +55,9 @@ cdef int stage(Messages request, bint aside) except -1:
 cdef Messages prepare_message(Executor executor, Operation op, array, peer, bint blocking):
     cdef int other = rank_of(peer, "dst" if op.sending else "src", executor.size)
     cdef Array found
+    if is_container(array):
+        items = [(op, array, "x" if op.sending else "out", other)]
+        return executor.container_messages(executor, items, blocking, False)
     if op.sending:
         holder = source_of(array, "x", executor.device, &found)
     else:
@@ -77,24 +81,41 @@ cdef tuple pairs_in(object pairs, str name):
     return tuple(pairs)
 
 
-cdef int add_pairs(Messages request, Operation op, tuple pairs, Array *arrays) except -1:
+cdef inline int peer_in(object pair, Operation op, Py_ssize_t index, int size) except -1:
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        raise TypeError(f"{op.name}s is a list of (array, peer) pairs")
+    return rank_of(pair[1], item_name(SEND_PEERS if op.sending else RECV_PEERS, index), size)
+
+
+cdef bint has_container(tuple pairs) except -1:
+    for pair in pairs:
+        if isinstance(pair, (tuple, list)) and pair and is_container(pair[0]):
+            return True
+    return False
+
+
+cdef list items_of(Operation op, tuple pairs, int size):
+    """One argument of an exchange, for `container_messages`."""
+    cdef list names = SENDS if op.sending else RECVS
+    peers = [peer_in(pair, op, index, size) for index, pair in enumerate(pairs)]
+    return [(op, pairs[at][0], item_name(names, at), peer) for at, peer in enumerate(peers)]
+
+
+cdef int add_pairs(
+    Messages request, Operation op, tuple pairs, Array *arrays, list results
+) except -1:
     """Add one argument of an exchange, and describe its arrays. Gives how many name this rank."""
     cdef Executor executor = request.executor
     cdef Py_ssize_t index
     cdef int peer, own = 0
     for index in range(len(pairs)):
-        pair = pairs[index]
-        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
-            raise TypeError(f"{op.name}s is a list of (array, peer) pairs")
-        array, rank = pair
-        peer = rank_of(
-            rank, item_name(SEND_PEERS if op.sending else RECV_PEERS, index), executor.size
-        )
+        peer = peer_in(pairs[index], op, index, executor.size)
+        array = pairs[index][0]
         if op.sending:
             holder = source_of(array, item_name(SENDS, index), executor.device, &arrays[index])
         else:
             holder = target_of(array, item_name(RECVS, index), executor.device, &arrays[index])
-            (<list>request.result).append(to_write(holder))
+            results.append(to_write(holder))
         add_array(request, op, &arrays[index], holder, peer)
         own += peer == executor.rank
     return own
@@ -102,6 +123,9 @@ cdef int add_pairs(Messages request, Operation op, tuple pairs, Array *arrays) e
 
 cdef Messages prepare_exchange(Executor executor, sends, recvs, bint blocking):
     cdef tuple outward = pairs_in(sends, "sends"), inward = pairs_in(recvs, "recvs")
+    if has_container(outward) or has_container(inward):
+        items = items_of(SEND, outward, executor.size) + items_of(RECV, inward, executor.size)
+        return executor.container_messages(executor, items, blocking, True)
     cdef int count = len(outward) + len(inward), index
     cdef Array[8] few
     cdef Array *arrays = few
@@ -109,9 +133,11 @@ cdef Messages prepare_exchange(Executor executor, sends, recvs, bint blocking):
         many = allocate(count * sizeof(Array))
         arrays = <Array *>many.data
     cdef Messages request = new_messages(executor, blocking and count > 0)
-    request.result = []
-    cdef int to_self = add_pairs(request, SEND, outward, arrays)
-    check_own(executor, to_self, add_pairs(request, RECV, inward, arrays + len(outward)), blocking)
+    cdef list results = []
+    cdef int to_self = add_pairs(request, SEND, outward, arrays, results)
+    cdef int from_self = add_pairs(request, RECV, inward, arrays + len(outward), results)
+    request.result = deferred_list(results)
+    check_own(executor, to_self, from_self, blocking)
     check_apart(arrays, count, len(outward))
     for index in range(count):
         if not takes(executor.message_driver, &arrays[index]):

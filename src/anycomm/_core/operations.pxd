@@ -31,7 +31,7 @@ cdef class Operation:
     cdef ShapeRule shape
     cdef OverlapRule overlap
     cdef Ranks inputs, results
-    cdef bint rooted, reducing, sending
+    cdef bint rooted, reducing, sending, takes_containers
 
 
 cdef Operation BARRIER, BROADCAST, ALL_GATHER, GATHER, SCATTER, ALL_TO_ALL
@@ -39,6 +39,7 @@ cdef Operation ALL_REDUCE, REDUCE, REDUCE_SCATTER
 cdef Operation SEND, RECV, SEND_OBJECT, RECV_OBJECT
 cdef Operation ALL_GATHER_V, ALL_TO_ALL_V
 cdef Operation BROADCAST_OBJECT, ALL_GATHER_OBJECT, GATHER_OBJECT, SCATTER_OBJECT, SPLIT
+cdef Operation PROBE
 cdef dict OPERATIONS
 
 

@@ -16,6 +16,7 @@ cdef class Operation:
         self.name, self.shape, self.overlap = name, shape, overlap
         self.inputs, self.results, self.reducing, self.sending = inputs, results, reducing, sending
         self.rooted = self.inputs != EVERY_RANK or self.results != EVERY_RANK
+        self.takes_containers = shape in (SAME_SHAPE, STACKED)  # a list could be taken for rows
         self.index = len(OPERATIONS)
         self.signature = self.index if pairs_with is None else pairs_with.signature
         OPERATIONS[name] = self
@@ -46,6 +47,7 @@ SCATTER_OBJECT = Operation("scatter_object", inputs=ROOT)
 SPLIT = Operation("split")
 
 # These take no number, because no other rank's call is compared with them.
+PROBE = Operation("probe")
 Operation("init")
 Operation("close")
 Operation("synchronize")

@@ -1,7 +1,9 @@
 """The thread that advances requests while the program does something else."""
 
-from posix.unistd cimport usleep
-from wait cimport POLL_DONE, POLL_IDLE, WaitWord, clock_now, wait_on, wake_sleepers, yield_core
+from wait cimport (
+    POLL_DONE, POLL_IDLE, YIELD_SECONDS, WaitWord, add_sleeper, clock_now, remove_sleeper,
+    sleep_until, wait_on, wake_sleepers, yield_core,
+)
 
 from _thread import start_new_thread
 
@@ -15,12 +17,14 @@ cdef double CHECK_SECONDS = 0.05
 
 # The executors that may have requests which no thread is waiting for. Under the GIL, by any thread.
 cdef list executors = []
+cdef dict callbacks = {}  # each with its condition
 cdef int open_wires = 0
 cdef bint started = False
 # Written under the GIL. The progress thread reads it without, to know when to take the GIL.
 cdef volatile int watched = 0
+cdef volatile bint has_new_callback = False
 cdef Nudge nudge = NULL
-cdef WaitWord wait_word
+cdef WaitWord wait_word, nap_word
 
 
 cdef class Advanceable:
@@ -32,12 +36,39 @@ cdef class Advanceable:
 
 
 cdef int watch(Advanceable executor) except -1:
-    global watched
     if executor.watched:
         return 0
     executors.append(executor)
-    executor.watched, watched = True, len(executors)
+    executor.watched = True
+    count_watched()
     return wake()
+
+
+cdef inline void count_watched() noexcept:
+    global watched
+    watched = len(executors) + len(callbacks)
+
+
+def call_when(condition, callback):
+    """Have this thread call back, once. Until then it advances requests as a waiting thread does."""
+    global has_new_callback
+    callbacks[callback], has_new_callback = condition, True
+    count_watched()
+    wake_sleepers(&nap_word)
+    wake()
+
+
+def cancel_call(callback):
+    callbacks.pop(callback, None)
+    count_watched()
+
+
+cdef int call_back() except -1:
+    for callback, condition in list(callbacks.items()):
+        if condition():
+            cancel_call(callback)
+            callback()
+    return 0
 
 
 cdef int wake() except -1:
@@ -95,6 +126,7 @@ def forget():
     """In a forked child, which has neither the thread nor any right to the requests."""
     global started, watched, open_wires, nudge
     executors.clear()
+    callbacks.clear()
     started, watched, open_wires, nudge = False, 0, 0, NULL
 
 
@@ -102,13 +134,21 @@ cdef int has_news(void *known_nudge) noexcept nogil:
     return POLL_DONE if watched or <void *>nudge != known_nudge else POLL_IDLE
 
 
+cdef void doze(int microseconds) noexcept nogil:
+    """A sleep that only a new callback cuts short."""
+    cdef unsigned wakes = add_sleeper(&nap_word)
+    if not has_new_callback:
+        sleep_until(&nap_word, wakes, clock_now() + 1e-6 * microseconds)
+    remove_sleeper(&nap_word)
+
+
 cdef void nap(int microseconds) noexcept nogil:
     """Sleep for that long, and then until there is work."""
     cdef int naps = 0
     cdef Nudge function
-    usleep(microseconds)
+    doze(microseconds)
     while not watched and naps < LINGER_NAPS:
-        usleep(NAP_MICROSECONDS)
+        doze(NAP_MICROSECONDS)
         naps += 1
     while not watched:
         function = nudge
@@ -118,13 +158,13 @@ cdef void nap(int microseconds) noexcept nogil:
 
 
 cdef bint advance_all(bint check) except -1:
-    global watched
     cdef Advanceable executor
     cdef bint moved = False
     for executor in executors.copy():
         if not executor.active:
             executors.remove(executor)
-            executor.watched, watched = False, len(executors)
+            executor.watched = False
+            count_watched()
         elif executor.active > 1 or not executor.waiters:  # a waiter sees to its own queue
             try:
                 moved |= executor.advance_unattended(check)
@@ -134,6 +174,7 @@ cdef bint advance_all(bint check) except -1:
 
 
 def run():
+    global has_new_callback
     cdef double now, moved_at = 0, checked_at = 0
     cdef bint check, busy = False
     cdef int pause = NAP_MICROSECONDS
@@ -147,8 +188,13 @@ def run():
         check = now - checked_at > CHECK_SECONDS
         checked_at = now if check else checked_at
         nudge_libraries(check)
-        if advance_all(check) or not watched:
-            moved_at = now
+        if advance_all(check) or not watched or has_new_callback:
+            moved_at, has_new_callback = now, False
+        if callbacks:
+            call_back()
         # A poll that took long was moving data, so the next follows at once.
         busy = watched and clock_now() - now > 1e-4 and now - moved_at < 0.5
         pause = NAP_MICROSECONDS if now - moved_at < 0.1 else 4 * NAP_MICROSECONDS
+        if callbacks:
+            busy |= now - moved_at < YIELD_SECONDS
+            pause = <int>min(1e6 * (now - moved_at) / 16, 2 * NAP_MICROSECONDS)

@@ -1,6 +1,7 @@
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
+from anycomm._core.arrivals cimport Arrivals
 from anycomm._core.buffer cimport references
 from anycomm._core.call_log cimport Call, CallLog
 from anycomm._core.checker cimport Checker
@@ -26,6 +27,9 @@ cdef enum Path:
     TWO_LEVEL_PATH
 
 
+cdef double SLICE_SECONDS  # between two looks at faults and deadlines
+
+
 cdef class Executor
 cdef class RequestQueue
 
@@ -47,11 +51,16 @@ cdef class Request:
     cdef Request next
     cdef double limit, since       # its deadline is their sum, in running time; `since` may be 0
     cdef int waiters
+    cdef int watchers              # the waits for it or for others, and the tasks that await it
+    cdef double own_limit, own_since  # what its deadline is without them
+    cdef uint64_t turn             # once it is done: the lowest is the next that `wait_any` gives
     cdef void *owner               # a thread that waits for this alone, and alone advances it
     cdef readonly bint blocking    # the call that made it has yet to return
     cdef object __weakref__
 
     cdef int set_timeout(self, object timeout) except -1
+    cpdef start_watching(self, double seconds=*)
+    cpdef stop_watching(self)
     cdef int enqueue(self) except -1
     cdef bint is_queued(self) noexcept
     cdef int advance(self) except -1
@@ -90,9 +99,10 @@ cdef class Executor(Advanceable):
     cdef readonly Health health
     cdef readonly CallLog log
     cdef readonly Checker checker
+    cdef readonly Arrivals arrivals
     cdef readonly Driver message_driver, collective_driver
     cdef readonly object device
-    cdef object device_staging
+    cdef object device_staging, container_collective, container_messages
     cdef RequestQueue collectives
     # Written by any thread, under the GIL.
     cdef list message_queues       # to and from each peer, made on first use
@@ -114,14 +124,17 @@ cdef class Executor(Advanceable):
     cdef int advance(self, Request focus, bint everything, bint tell=*) except -1
     cdef int advance_queues(self) except -1
     cdef int poll_streams(self) except -1
-    cdef int wait(self, Request request, Phase until, tuple others=*) except -1
-    cdef int keep_waiting(self, Request request, Phase until, tuple others) except -1
+    cdef int wait(self, Request request, Phase until) except -1
+    cdef int keep_waiting(self, Request request, Phase until) except -1
     cdef int back_off(self, Request request, bint alone, double now, double idle) except -1
     cdef int sleep_on(self, Request request, object handle, double seconds, double idle) except -1
-    cdef int look(self, Request request, double now) except -1
-    cdef object error_of(self, Request request, double now)
+    cdef int look(self, Request request, double now, list fellows=*) except -1
+    cdef object error_of(self, Request request, double now, list fellows=*)
     cdef object fail(self, object error, Request request, bint in_backend, bint tell=*)
     cdef object fail_locked(self, object error, bint tell)
+
+
+cdef uint64_t next_turn() noexcept
 
 
 cdef inline bint is_mine(Request request) noexcept:

@@ -7,20 +7,25 @@ advanced, by a thread that waits or by the progress thread, under the communicat
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.object cimport PyObject_HasAttr
+from libc.stdint cimport uint64_t
 from posix.unistd cimport usleep
 from wait cimport (
     POLL_DONE, POLL_IDLE, POLL_MOVED, YIELD_SECONDS, clock_now, cpu_relax, may_spin, yield_core,
 )
 
 from anycomm._core.arguments cimport seconds_of
+from anycomm._core.arrivals cimport Arrivals
 from anycomm._core.call_log cimport Call, CallLog
 from anycomm._core.checker cimport Checker
 from anycomm._core.clock cimport running_time
 from anycomm._core.drivers cimport Driver
-from anycomm._core.health cimport OPEN, Health, is_free, leave, this_thread, try_lock, unlock
+from anycomm._core.health cimport (
+    OPEN, Health, check_not_reentered, is_free, leave, this_thread, try_lock, unlock,
+)
 from anycomm._core.progress cimport (
     Advanceable, advance_others, nudge_libraries, others_active, watch,
 )
+from anycomm._core.results cimport resolved
 from anycomm._core.staging cimport Staging
 from anycomm._core.steps cimport (
     CANNOT_SLEEP, FINISHED, UNFINISHED, CompiledHandle, Steps, WireHandle, innermost, poll,
@@ -28,15 +33,17 @@ from anycomm._core.steps cimport (
 from anycomm._core.streams cimport StreamUse
 from anycomm._core.view cimport View, interned
 
+from anycomm._core.awaiting import completion
 from anycomm._core.work import Work
 from anycomm._device import CPU as _CPU
 from anycomm._errors import CommError
 
 cdef object CPU = _CPU
-cdef double SLICE_SECONDS = 0.05  # between two looks at faults and deadlines
+SLICE_SECONDS = 0.05
 cdef double SPIN_SECONDS = 5e-6
 cdef double WIRE_SPIN_SECONDS = 50e-6  # between two yields; a reply from another host takes as long
 cdef double CONTENDED_SECONDS = 10
+cdef uint64_t turns = 0  # orders the requests that have finished; under the GIL
 cdef enum:
     IDLE_QUEUES = 8  # so many may stay listed while empty
     CALLS_BETWEEN_POLLS = 32
@@ -49,12 +56,11 @@ cdef class Request:
     def wait(self, timeout=None):
         """Give what the blocking call would. May be repeated."""
         self.set_timeout(timeout)
-        if self.phase == DONE:
-            return self.result
-        if self.executor.health.state != OPEN:
-            self.executor.look(self, 0)
-        self.executor.wait(self, DONE)
-        return self.result
+        if self.phase != DONE:
+            if self.executor.health.state != OPEN:
+                self.executor.look(self, 0)
+            self.executor.wait(self, DONE)
+        return resolved(self.result)
 
     @cython.binding(True)
     def done(self):
@@ -67,14 +73,40 @@ cdef class Request:
             self.executor.look(self, clock_now())
         return self.phase == DONE
 
+    def __await__(self):
+        return completion(self, self).__await__()
+
     cdef int set_timeout(self, object timeout) except -1:
         # Without a timeout of its own a request's time runs from its first wait, since a receive
         # may be posted long before it is needed.
         if timeout is not None:
             self.limit, self.since = seconds_of(timeout), running_time(clock_now())
+            self.own_limit, self.own_since = self.limit, self.since
             if self.phase == ENQUEUED and self.handle is not None:
                 self.handle.set_deadline(self.limit)
         return 0
+
+    cpdef start_watching(self, double seconds=0):
+        """For a wait that may end before the request does: its time runs only while that lasts.
+
+        `seconds`, unless 0, bound it, as does a timeout that the request was given.
+        """
+        cdef double now = running_time(clock_now())
+        if not self.watchers:
+            self.own_limit, self.own_since = self.limit, self.since
+        self.watchers += 1
+        if seconds and not (self.limit and self.since + self.limit <= now + seconds):
+            self.limit, self.since = seconds, now
+        self.since = self.since or now
+
+    cpdef stop_watching(self):
+        self.watchers -= 1
+        if not self.watchers and self.owner == NULL:
+            self.limit, self.since = self.own_limit, self.own_since
+
+    def is_settled(self):
+        """Whether `wait` would return or raise at once."""
+        return self.phase == DONE or self.executor.health.state != OPEN
 
     cdef int step(self) except -1:
         """Go through the phases as far as it can without waiting; true if it moved."""
@@ -115,7 +147,7 @@ cdef class Request:
                 if self.phase == ENQUEUED:
                     break
             else:
-                self.phase, self.use = DONE, None
+                self.phase, self.use, self.turn = DONE, None, next_turn()
                 self.drop_buffers()
         if self.phase == DONE:
             self.executor.health.running = NULL  # since nothing may keep it alive now
@@ -207,7 +239,7 @@ cdef class Request:
     @property
     def awaited(self):
         """Whether the program is, or on a stream may be, waiting for it."""
-        return self.waiters > 0 or self.phase == ENQUEUED
+        return self.waiters > 0 or self.watchers > 0 or self.phase == ENQUEUED
 
     @property
     def thread(self):
@@ -221,6 +253,12 @@ cdef class Request:
 
 
 Work.register(Request)
+
+
+cdef uint64_t next_turn() noexcept:
+    global turns
+    turns += 1
+    return turns
 
 
 cdef int follow_stream(Request request) except -1:
@@ -311,18 +349,20 @@ cdef class Executor(Advanceable):
 
     def __init__(self, Health health not None, CallLog log not None):
         self.health, self.log, self.rank, self.size = health, log, log.rank, log.size
-        self.checker, self.device = Checker(), CPU
+        self.checker, self.arrivals, self.device = Checker(), Arrivals(), CPU
         self.collectives = RequestQueue.__new__(RequestQueue)
         self.message_queues, self.stream_queues = [None] * (2 * self.size), {}
         self.queues, self.unqueued = [], []
 
     def connect(
         self, Driver messages not None, Driver collectives not None, Checker checker not None,
-        device, device_staging,
+        Arrivals arrivals not None, device, device_staging, container_collective, container_messages,
     ):
-        """`device_staging` takes what `staging_for` does, for a call that needs a device."""
+        """`device_staging` takes what `staging_for` does, for a call that needs a device. The last
+        two prepare the request of a call on containers."""
+        self.container_collective, self.container_messages = container_collective, container_messages
         self.message_driver, self.collective_driver, self.checker = messages, collectives, checker
-        self.device, self.device_staging = interned(device), device_staging
+        self.arrivals, self.device, self.device_staging = arrivals, interned(device), device_staging
 
     # Starting a request
 
@@ -368,7 +408,7 @@ cdef class Executor(Advanceable):
                 self.poll_streams()
                 self.advance(None, True)
         result, request.result = request.result, None
-        return result
+        return resolved(result)
 
     cdef int submit(self, Request request, bint tell=True) except -1:
         """Queue a request. One that this thread won't wait for now is started, if it can start."""
@@ -459,15 +499,15 @@ cdef class Executor(Advanceable):
 
     # Waiting
 
-    cdef int wait(self, Request request, Phase until, tuple others=()) except -1:
-        """Return once the request has reached a phase, or one of `others` is done."""
+    cdef int wait(self, Request request, Phase until) except -1:
+        """Return once the request has reached a phase."""
         attend(request)
-        if request.owner == NULL and request.phase < ENQUEUED and not others:
+        if request.owner == NULL and request.phase < ENQUEUED:
             request.owner = this_thread()
         try:
             self.advance(request, False)
             if request.phase < until:
-                self.keep_waiting(request, until, others)
+                self.keep_waiting(request, until)
         except BaseException as error:
             raise self.fail(error, request, False)
         finally:
@@ -478,8 +518,7 @@ cdef class Executor(Advanceable):
             watch(self)
         return 0
 
-    cdef int keep_waiting(self, Request request, Phase until, tuple others) except -1:
-        cdef Request other
+    cdef int keep_waiting(self, Request request, Phase until) except -1:
         cdef double now = clock_now(), moved_at = now, looked_at = now
         cdef bint crowded, alone, moved = False
         request.since = request.since or running_time(now)
@@ -488,15 +527,11 @@ cdef class Executor(Advanceable):
         while True:
             crowded = self.active > request.is_queued()
             if not moved:
-                alone = not (crowded or others or others_active(self))
+                alone = not (crowded or others_active(self))
                 self.back_off(request, alone, now, now - moved_at)
             moved = self.advance(request, crowded)
             if request.phase >= until:
                 return 0
-            for other in others:
-                moved |= other.executor.advance(other, True)
-                if other.phase == DONE:
-                    return 0
             moved |= advance_others(self)
             PyErr_CheckSignals()
             now = clock_now()
@@ -508,12 +543,7 @@ cdef class Executor(Advanceable):
                 with nogil:  # however busy this thread is, the monitor must get its turn
                     pass
                 self.look(request, now)
-                for other in others:
-                    other.executor.look(other, now)
-            if self.health.holder == this_thread():
-                raise RuntimeError(
-                    "a signal handler or a finaliser used a communicator in the middle of its call"
-                )
+            check_not_reentered(self.health)
 
     cdef int back_off(self, Request request, bint alone, double now, double idle) except -1:
         """Pause between two polls, for longer as nothing moves. `alone`: no other work is due."""
@@ -568,8 +598,8 @@ cdef class Executor(Advanceable):
             compiled.sleep()
         return slept
 
-    cdef int look(self, Request request, double now) except -1:
-        error = self.error_of(request, now)
+    cdef int look(self, Request request, double now, list fellows=None) except -1:
+        error = self.error_of(request, now, fellows)
         if error is not None and request.phase != DONE:
             if not request.waiters:
                 self.health.park_if_exiting()
@@ -577,8 +607,12 @@ cdef class Executor(Advanceable):
             raise error
         return 0
 
-    cdef object error_of(self, Request request, double now):
-        """None unless the request can never finish: at a fault, a peer's exit, or its deadline."""
+    cdef object error_of(self, Request request, double now, list fellows=None):
+        """None unless the request can never finish: at a fault, a peer's exit, or its deadline.
+
+        A timeout also names those of `fellows` that are overdue.
+        """
+        cdef Request fellow
         cdef double overdue = request.overdue(now) if now else 0
         if overdue and request.phase == ENQUEUED:
             self.poll_streams()  # the last answer is old, if its thread then waited for the GIL
@@ -588,7 +622,11 @@ cdef class Executor(Advanceable):
         ):
             return None
         if self.health.state != OPEN or self.health.peers_left or overdue:
-            return self.health.check(request.calls(), overdue)
+            calls = request.calls()
+            for fellow in (fellows or ()) if overdue else ():
+                if fellow is not request and fellow.executor is self and fellow.overdue(now):
+                    calls += fellow.calls()
+            return self.health.check(calls, overdue)
 
     # Failing
 
@@ -653,20 +691,3 @@ cdef class Executor(Advanceable):
     def last_path(self):
         """How the latest call ran."""
         return ("native", "generic", "staged", "two-level")[self.path]
-
-
-def wait_any(works):
-    """Return once one of the works is complete; raise if one fails or its time runs out."""
-    works = [getattr(work, "request", work) for work in works]
-    cdef Request request, first = works[0]
-    cdef tuple others = tuple(works[1:])
-    for request in works:
-        if request.phase == DONE:
-            return
-    for request in others:
-        attend(request)
-    try:
-        first.executor.wait(first, DONE, others)
-    finally:
-        for request in others:
-            stop_attending(request)

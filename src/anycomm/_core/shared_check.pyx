@@ -5,6 +5,7 @@ from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 from wait cimport WaitWord, spin_on, wait_on, wake_sleepers
 
+from anycomm._core.arrivals cimport Arrivals
 from anycomm._core.call_log cimport COLLECTIVES, Call
 from anycomm._core.checker cimport CLEARED, PEERS_READY, PENDING, Checker
 
@@ -126,3 +127,17 @@ cdef class SharedChecker(Checker):
             with nogil:
                 wait_on(word, has_changed, &awaited, seconds, idle)
         return True
+
+
+@cython.final
+cdef class OfferedArrivals(Arrivals):
+    """It looks for the signature that a sender offers."""
+
+    cdef SharedChecker checker
+
+    def __init__(self, SharedChecker checker not None):
+        self.checker, self.word = checker, message_word(&checker.check, checker.check.rank)
+
+    cpdef bint has_message(self, int peer, uint64_t number) except -1:
+        cdef Awaited offer = offer_from(&self.checker.check, peer, number)
+        return has_changed(&offer)

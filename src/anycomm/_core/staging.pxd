@@ -24,4 +24,5 @@ cdef class Staging:
 
 
 cdef Memory HOST_MEMORY
+cdef Buffer pooled(Py_ssize_t nbytes)
 cdef Staging in_place_on(Streams streams, list views, bint aside, blocker)

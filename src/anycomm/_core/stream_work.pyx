@@ -7,6 +7,7 @@ from anycomm._core.health cimport OPEN
 from anycomm._core.request cimport DONE, Executor, Request
 from anycomm._core.streams cimport StreamUse
 
+from anycomm._core.awaiting import completion
 from anycomm._core.procedure import Procedure
 from anycomm._core.work import Work
 
@@ -70,6 +71,9 @@ cdef class StreamWork:
         if self.use is not None and self.use.capture:
             raise RuntimeError("a captured call runs only when its graph does; use wait()")
         return self.request.done()
+
+    def __await__(self):
+        return completion(self, self.request).__await__()
 
 
 Work.register(StreamWork)

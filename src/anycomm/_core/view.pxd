@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t
 from span cimport Layout, Span
 
 from anycomm._core.buffer cimport Buffer
+from anycomm._core.results cimport deferred
 
 cdef enum:
     INLINE_DIMS = 4
@@ -15,7 +16,7 @@ cdef struct Array:
     Span span
     int ndim, code
     int64_t *dims
-    int64_t *strides
+    int64_t *strides  # may be NULL if it is contiguous
     void *device
     bint readonly
     bint ordinary  # it is on the host, and no stand-in
@@ -25,6 +26,9 @@ cdef struct Array:
 cdef class ArrayKind:
     cdef readonly object name, adapter, memory
     cdef object export, written, as_strided
+    cdef object freeze  # if it is immutable
+    cdef object is_lazy, all_written  # an adapter's shortcuts for many arrays
+    cdef readonly bint is_container  # and so no array
     cdef void *exchange
     cdef dict devices  # by index
     cdef bint device_only  # its framework has no arrays on the host
@@ -40,6 +44,7 @@ cdef class View:
     cdef readonly bint contiguous, readonly, stands_in
     cdef bint unflagged  # it was read from a DLPack capsule that can't say read-only
     cdef object owner
+    cdef object freeze, like  # of a new array that is to become an immutable one
     cdef char *data
     cdef int ndim, code
     cdef int64_t *dims
@@ -56,6 +61,7 @@ cdef class View:
 cpdef object interned(device)
 cpdef ArrayKind kind_of(object array)
 cdef bint describe_plain(object array, Array *found) noexcept
+cdef bint describe_exchanged(object array, ArrayKind kind, Array *found) except -1
 cdef View read(object array)
 cpdef View view_of(object array)
 cdef View given_layout(View view)
@@ -66,14 +72,25 @@ cpdef int pack(Buffer flat, View view) except -1
 cpdef int unpack(View view, Buffer flat) except -1
 
 
+cdef inline bint is_container(object argument) except -1:
+    return argument is not None and kind_of(argument).is_container
+
+
 cdef inline View view_in(object holder):
     return <View>holder if type(holder) is View else read(holder)
 
 
+cdef inline bint is_replacement(object holder) noexcept:
+    """Whether it is written in place of an immutable array."""
+    return type(holder) is View and (<View>holder).freeze is not None
+
+
 cdef inline object to_write(object holder):
-    """The caller's array, whose framework is told that it is being written."""
+    """The result: the caller's array, whose framework is told of the write, or a Deferred."""
     if type(holder) is not View:
         return holder
+    if (<View>holder).freeze is not None:
+        return deferred((<View>holder).freeze, ((<View>holder).array, (<View>holder).like))
     if (<View>holder).kind.written is not None:
         (<View>holder).kind.written((<View>holder).given)
     return (<View>holder).given

@@ -10,22 +10,27 @@ class ArrayKind:
     name: str
     adapter: ArrayAdapter
     memory: str | None
+    is_container: bool
     def __init__(
         self,
         array_type: type,
         name: str,
         adapter: ArrayAdapter,
         memories: tuple[str, ...],
-        export: Callable[[Any], Any] | None,
-        written: Callable[[Any], None] | None,
-        as_strided: Callable[[Any, tuple[int, ...], tuple[int, ...]], Any] | None,
-        unclaimed: bool,
+        *,
+        export: Callable[[Any], Any] | None = None,
+        written: Callable[[Any], None] | None = None,
+        as_strided: Callable[[Any, tuple[int, ...], tuple[int, ...]], Any] | None = None,
+        freeze: Callable[[Any, Any], Any] | None = None,
+        unclaimed: bool = False,
+        is_container: bool = False,
     ) -> None: ...
 
 @final
 class View:
     array: Any
     given: Any
+    value: Any
     stands_in: bool
     kind: ArrayKind
     dtype: str

@@ -6,13 +6,14 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uintptr_t
+from libc.string cimport memset
 from posix.mman cimport MADV_HUGEPAGE, madvise
 from span cimport Layout, Span, copy_whole
 
 from anycomm._core cimport buffer
 from anycomm._core.buffer cimport (
-    BFLOAT16, DL_CODE, DTYPE_COUNT, ITEMSIZE, UINT8, Buffer, code_of, copy, host_buffer,
-    unsupported,
+    COMPLEX64, COMPLEX128, DL_CODE, DTYPE_COUNT, ITEMSIZE, UINT8, Buffer, code_of, copy,
+    host_buffer, unsupported,
 )
 from anycomm._core.dlpack cimport (
     DL_COPIED, DL_CPU, DL_READ_ONLY, DLExchange, DLManaged, DLTensor, DLVersioned,
@@ -22,7 +23,7 @@ from anycomm._core.foreign cimport check_meaning, has_own_interfaces
 import numpy as np
 
 from anycomm._device import CPU as _CPU, Device
-from anycomm._dtypes import DTYPES as _DTYPES, numpy_dtype
+from anycomm._dtypes import ALL_DTYPES, FLOAT8, numpy_dtype
 
 cnp.import_array()
 
@@ -30,36 +31,48 @@ cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int, cnp.npy_intp *, void *, int)
 
 cdef enum:
-    NUMPY_TYPES = 24  # built in; bfloat16 gets a later number
+    NUMPY_TYPES = 24  # built in; those of ml_dtypes get later numbers
     HUGE_PAGE = 2 << 20
     DL_ROCM = 10
+    DLPACK_KINDS = 16
 
 cdef object CPU = _CPU
-cdef tuple DTYPES = _DTYPES
+cdef uintptr_t BEYOND_OFFSETS = 1ULL << 36
+cdef tuple DTYPES = ALL_DTYPES
+cdef dict ML_DTYPES = {name: code_of(name) for name in ("bfloat16", *FLOAT8)}
 cdef int[NUMPY_TYPES] NUMPY_CODE
 for _number in range(NUMPY_TYPES):
     NUMPY_CODE[_number] = -1
 for _letter in "?bBhHiIlLqQefdFD":
     NUMPY_CODE[np.dtype(_letter).num] = code_of(np.dtype(_letter).name)
+cdef signed char[DLPACK_KINDS][32] DLPACK_CODE  # by kind and item size
+memset(DLPACK_CODE, -1, sizeof(DLPACK_CODE))
+for _number in range(DTYPE_COUNT):
+    if DL_CODE[_number] >= 0:
+        DLPACK_CODE[DL_CODE[_number]][ITEMSIZE[_number]] = _number
 
 # Caches. Any thread may fill them, under the GIL.
 cdef dict kinds = {}
 cdef dict devices = {CPU: CPU}
 cdef list numpy_dtypes = [None] * DTYPE_COUNT
 cdef object classify = None
-cdef ArrayKind NDARRAY = None
+cdef ArrayKind NDARRAY = None, latest_kind = None
+cdef object latest_type = None
 
 
 @cython.final
 cdef class ArrayKind:
     """How to read one array type. A method that its adapter doesn't override is None here."""
 
-    def __init__(self, array_type, name, adapter, memories, export, written, as_strided, unclaimed):
+    def __init__(
+        self, array_type, name, adapter, memories, *, export=None, written=None, as_strided=None,
+        freeze=None, unclaimed=False, is_container=False,
+    ):
         self.name, self.adapter, self.devices = name, adapter, {}
         self.memory = next((kind for kind in memories if kind != "cpu"), None)
         self.device_only = "cpu" not in memories and hasattr(array_type, "__dlpack__")
         self.export, self.written, self.as_strided = export, written, as_strided
-        self.unclaimed = unclaimed
+        self.freeze, self.unclaimed, self.is_container = freeze, unclaimed, is_container
         capsule = getattr(array_type, "__dlpack_c_exchange_api__", None)
         cdef DLExchange *exchange
         if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
@@ -70,6 +83,8 @@ cdef class ArrayKind:
         # hears of every write can refuse one itself.
         fast = self.exchange != NULL and written is not None
         self.ask_before_writing = not fast and has_own_interfaces(array_type)
+        if fast and array_type in getattr(adapter, "_ordinary_types", ()):
+            self.is_lazy, self.all_written = adapter._is_lazy, adapter._all_written
 
 
 cpdef object interned(device):
@@ -84,12 +99,15 @@ def classify_with(function):
 
 
 cpdef ArrayKind kind_of(object array):
+    global latest_type, latest_kind
     if cnp.PyArray_CheckExact(array):
         return NDARRAY
-    kind = kinds.get(type(array))
-    if kind is None:
-        kind = kinds[type(array)] = classify(type(array))
-    return <ArrayKind>kind
+    if type(array) is not latest_type:
+        kind = kinds.get(type(array))
+        if kind is None:
+            kind = kinds[type(array)] = classify(type(array))
+        latest_type, latest_kind = type(array), <ArrayKind>kind
+    return latest_kind
 
 
 @cython.final
@@ -115,7 +133,7 @@ cdef class View:
             if self.dims == NULL:
                 raise MemoryError
         self.ndim, self.strides = ndim, self.dims + ndim
-        self.layout = Layout(ndim, ITEMSIZE[self.code], self.dims, self.strides)
+        self.layout = Layout(ndim, ITEMSIZE[self.code], self.dims, self.strides, NULL, 0)
         return 0
 
     @property
@@ -125,6 +143,11 @@ cdef class View:
     @property
     def dtype(self):
         return DTYPES[self.code]
+
+    @property
+    def value(self):
+        """A new array that has been filled, in its framework's own type."""
+        return self.array if self.freeze is None else self.freeze(self.array, self.like)
 
     @property
     def buffer(self):
@@ -177,6 +200,41 @@ cdef bint describe_plain(object array, Array *found) noexcept:
     found.device, found.ordinary = <void *>CPU, True
     found.readonly = is_read_only(<cnp.ndarray>array)
     return True
+
+
+cdef bint describe_exchanged(object array, ArrayKind kind, Array *found) except -1:
+    """The same for a contiguous host array that DLPack's C interface describes with no `export`."""
+    cdef DLTensor tensor
+    if kind.is_lazy is None:
+        return False
+    try:
+        (<DLExchange *>kind.exchange).describe(<void *>array, &tensor)
+    except (BufferError, RuntimeError, ValueError):
+        return False
+    cdef int code = dlpack_code(&tensor), axis
+    cdef uintptr_t address = <uintptr_t>tensor.data + tensor.byte_offset
+    cdef int64_t count = 1
+    if (
+        code < 0 or code in (COMPLEX64, COMPLEX128) or tensor.device_type != DL_CPU
+        or address & (ITEMSIZE[code] - 1) or tensor.ndim > MOST_DIMS
+    ):
+        return False
+    for axis in range(tensor.ndim - 1, -1, -1):
+        if tensor.strides != NULL and tensor.strides[axis] != count and tensor.shape[axis] != 1:
+            return False
+        count *= tensor.shape[axis]
+    found.span = Span(<char *>address, count * ITEMSIZE[code], NULL)
+    found.ndim, found.code, found.dims, found.strides = tensor.ndim, code, tensor.shape, NULL
+    found.device, found.readonly, found.ordinary = <void *>CPU, False, True
+    # An array with no memory gives its offset as its address, and `export` tells that from a low one.
+    return not kind.is_lazy(array) and (address > BEYOND_OFFSETS or has_memory(array, kind))
+
+
+cdef bint has_memory(object array, ArrayKind kind) except -1:
+    try:
+        return kind.export(array) is not None
+    except TypeError:
+        return False
 
 
 cdef View read(object array):
@@ -265,7 +323,7 @@ cdef inline int read_ndarray(View view, cnp.ndarray array) except -1:
     if number < NUMPY_TYPES:
         view.code = NUMPY_CODE[number]
     else:
-        view.code = BFLOAT16 if array.dtype.type.__name__ == "bfloat16" else -1
+        view.code = ML_DTYPES.get(array.dtype.type.__name__, -1)
     if view.code < 0 or not cnp.PyArray_ISNOTSWAPPED(array):
         raise unsupported(array.dtype)
     view.data = <char *>cnp.PyArray_DATA(array)
@@ -288,7 +346,7 @@ cdef int read_buffer(View view, object array) except -1:
             f"expected an array, got {type(array).__name__}; "
             "convert it to a NumPy array, or use the object calls"
         ) from None
-    view.owner = np.asarray(array if isinstance(array, np.generic) else memory)
+    view.owner = np.asarray(memory)
     read_ndarray(view, view.owner)
     view.readonly |= memory.readonly
     return 0
@@ -323,12 +381,16 @@ cdef int read_capsule(View view, object array, bint here) except -1:
     return read_tensor(view, &(<DLManaged *>PyCapsule_GetPointer(capsule, "dltensor")).tensor)
 
 
+cdef inline int dlpack_code(DLTensor *tensor) noexcept:
+    """-1 for a dtype that is not supported."""
+    if tensor.lanes != 1 or tensor.bits & 7 or tensor.code >= DLPACK_KINDS:
+        return -1
+    return DLPACK_CODE[tensor.code][tensor.bits >> 3]
+
+
 cdef int read_tensor(View view, DLTensor *tensor) except -1:
-    cdef int code, axis
-    for code in range(DTYPE_COUNT):
-        if DL_CODE[code] == tensor.code and 8 * ITEMSIZE[code] == tensor.bits and tensor.lanes == 1:
-            break
-    else:
+    cdef int code = dlpack_code(tensor), axis
+    if code < 0:
         raise unsupported(getattr(view.array, "dtype", f"{tensor.code}:{tensor.bits}"))
     view.code, view.nbytes = code, ITEMSIZE[code]
     view.data = <char *>(<uintptr_t>tensor.data + tensor.byte_offset)
@@ -358,25 +420,28 @@ cdef inline object empty_ndarray(int ndim, int64_t *dims, int code):
 
 cdef object empty_like(object holder, int ndim, int64_t *dims, Array *found):
     """The holder of a new array of another's framework, dtype and device. It fills `found`."""
-    cdef View view
-    if type(holder) is not View:
+    if cnp.PyArray_CheckExact(holder):
         holder = empty_ndarray(ndim, dims, NUMPY_CODE[cnp.PyArray_TYPE(<cnp.ndarray>holder)])
         describe_plain(holder, found)
         return holder
-    view = <View>holder
-    view = empty(view.kind.adapter, ndim, dims, view.code, view.device)
+    cdef View like = view_in(holder)
+    cdef View view = empty(like.kind.adapter, ndim, dims, like.code, like.device)
+    if like.kind.freeze is not None:
+        view.freeze, view.like = like.kind.freeze, like.given
     view.describe(found)
     return view
 
 
 cdef View empty(object adapter, int ndim, int64_t *dims, int code, object device):
-    """A new, contiguous array of the adapter's framework."""
+    """A new, contiguous array, whose `value` is of the adapter's framework."""
     if adapter is NDARRAY.adapter:
         return read(empty_ndarray(ndim, dims, code))
     shape = tuple([dims[axis] for axis in range(ndim)])
     cdef View view = read(adapter.empty(shape, DTYPES[code], device))
     if view.stands_in or not view.contiguous or view.code != code:
         raise TypeError(f"{type(adapter).__name__} did not make a contiguous {DTYPES[code]} array")
+    if adapter.immutable:
+        view.freeze = adapter.freeze
     if view.device is CPU:
         prefer_huge_pages(view)
     return view

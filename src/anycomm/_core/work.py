@@ -1,7 +1,8 @@
 """The handle that asynchronous calls give."""
 
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
+from collections.abc import Generator
+from typing import Any, Generic, TypeVar
 
 Result = TypeVar("Result", covariant=True)
 
@@ -22,3 +23,9 @@ class Work(ABC, Generic[Result]):
     @abstractmethod
     def done(self) -> bool:
         """Whether the work is complete, without blocking. Raises if it has failed."""
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        """As `wait`, without blocking asyncio's loop. It goes on if the task is cancelled."""
+        import asyncio  # slow to import; anycomm's own works need no thread
+
+        return asyncio.to_thread(self.wait).__await__()

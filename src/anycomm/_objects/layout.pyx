@@ -8,7 +8,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 from libc.stdlib cimport llabs
 
-from anycomm._core.buffer cimport BFLOAT16, ITEMSIZE
+from anycomm._core.buffer cimport BFLOAT16, FIRST_FLOAT8, ITEMSIZE
 from anycomm._core.view cimport View, given_layout, kind_of
 
 import pickle
@@ -37,8 +37,9 @@ cdef tuple strides_on_arrival(View view):
 cdef tuple ndarray_strides(View view):
     if cnp.PyArray_IS_F_CONTIGUOUS(view.given):
         return packed_strides(view, list(reversed(range(view.ndim))))
-    # NumPy has no buffer for bfloat16, and pickles it as the older versions do.
-    if not NUMPY_KEEPS_ANY_ORDER or view.code == BFLOAT16 or not is_dense(view):
+    # NumPy has no buffer for the types of ml_dtypes, and pickles them as the older versions do.
+    cdef bint has_buffer = view.code != BFLOAT16 and view.code < FIRST_FLOAT8
+    if not (NUMPY_KEEPS_ANY_ORDER and has_buffer and is_dense(view)):
         return None
     return packed_strides(view, by_stride(strides_of(view)))
 

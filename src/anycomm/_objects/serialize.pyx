@@ -234,6 +234,9 @@ cdef class Incoming:
                     raise
                 self.error, view = error, make_ndarray(at)
             at += sizeof(Entry) + entry.ndim * sizeof(int64_t) + entry.name_bytes
+            if view.freeze is not None:
+                self.immutable = self.immutable or []
+                self.immutable.append((len(self.arrays), view))
             self.arrays.append(view.array)
             if role == ARRAY_WITH_GRAD:
                 self.with_grad = self.with_grad or []
@@ -258,7 +261,11 @@ cdef class Incoming:
             error, self.error = self.error, None
             error.add_note("The object was received; pass arrays= to rebuild it elsewhere.")
             raise error
+        for position, view in self.immutable or ():
+            self.arrays[position] = view.value
         for view in self.with_grad or ():
+            if view.freeze is not None:
+                continue
             try:
                 view.kind.adapter.require_grad(view.array)
             except NotImplementedError:

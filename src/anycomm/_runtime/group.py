@@ -8,6 +8,8 @@ from anycomm._core import call_log
 from anycomm._core.call_log import Call, Lane
 from anycomm._core.procedure import Procedure
 from anycomm._device import CPU, Device
+from anycomm._outline import bounded
+from anycomm._runtime.arrivals import HubArrivals
 from anycomm._runtime.background_check import HubChecker
 from anycomm._runtime.health import GroupHealth
 from anycomm._runtime.monitor import Job
@@ -83,6 +85,9 @@ class Group(GroupHealth):
             if message["t"] == "verified":
                 assert isinstance(checker, HubChecker)
                 checker.verify(message["lane"], message["count"])
+            elif message["t"] in ("probing", "sent"):
+                assert isinstance(self.executor.arrivals, HubArrivals)
+                self.executor.arrivals.receive(message)
             elif message["t"] == "departed":
                 for _, closing in message["ranks"]:
                     mine = [counts for peer, *counts in closing["messages"] if peer == self.rank]
@@ -115,8 +120,11 @@ class Group(GroupHealth):
         calls = awaited[0].calls() if awaited else []
         return self.describe_wait(calls) if calls else None
 
-    def describe_call(self, lane: int, number: int) -> Message:
-        """The call that had this number here, and whether it was checked before data moved."""
+    def describe_call(self, lane: int, number: int, outline: bool) -> Message:
+        """The call that had this number here, and whether it was checked before data moved.
+
+        With `outline`, a container's leaves too.
+        """
         checker, early, kept = self.executor.checker, True, []
         if isinstance(checker, HubChecker):
             collective = lane == Lane.COLLECTIVES
@@ -124,7 +132,10 @@ class Group(GroupHealth):
             kept = checker.unverified()
         for call in (*self.unfinished_calls(), *kept, *call_log.recent()):
             if (call.group, call.lane, call.number) == (self.id, lane, number):
+                contents = call.contents
+                leaves = bounded(contents.outline()) if contents and outline else []
                 return {
+                    **({"outline": leaves} if contents else {}),
                     "call": call.describe(self.members),
                     "signature": call.signature,
                     "refusal": call.refusal,

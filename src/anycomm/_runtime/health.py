@@ -17,6 +17,7 @@ from anycomm._core.drivers import Driver
 from anycomm._core.health import Health, State
 from anycomm._core.request import Executor
 from anycomm._errors import MOST_TEXT, CommError, is_interruption, traceback_of
+from anycomm._outline import describe_difference
 from anycomm._runtime import descriptors, dump
 from anycomm._runtime.monitor import Job
 
@@ -97,7 +98,7 @@ class GroupHealth(Health):
         first = calls[0]
         wait = {"group": self.key, "name": first.name, "number": first.number}
         if first.peer >= 0:
-            wait["peers"] = sorted({self.members[call.peer] for call in calls})
+            wait["peers"] = sorted({self.members[call.peer] for call in calls if call.peer >= 0})
         return {**wait, "text": self.describe(first)}
 
     # Noticing faults
@@ -263,6 +264,9 @@ class GroupHealth(Health):
         rank = self.job.rank
         if receive is not None:
             both = f"{self.describe(call)} against {self.describe(receive)}"
+            if call.contents and receive.contents:
+                outlines = call.contents.outline(), receive.contents.outline()
+                both += describe_difference(*outlines, "in the send", "in the receive")
             self.job.report(
                 Fault("mismatch", [rank], f"rank {rank}'s message to itself differs: {both}")
             )

@@ -246,9 +246,8 @@ class Job:
             case "describe":
                 asked = protocol.parse(message, protocol.CallQuery)
                 if group := self.groups.get(asked["group"]):
-                    self._answer(
-                        asked["query"], group.describe_call(asked["lane"], asked["number"])
-                    )
+                    call = group.describe_call(asked["lane"], asked["number"], "outline" in asked)
+                    self._answer(asked["query"], call)
             case _:
                 if group := self.groups.get(message["group"]):
                     group.receive(message)

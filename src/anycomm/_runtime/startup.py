@@ -10,6 +10,8 @@ from functools import partial
 from typing import NamedTuple
 
 from anycomm._arrays.device_staging import DeviceStaging
+from anycomm._containers import collectives as container_collectives
+from anycomm._containers import messages as container_messages
 from anycomm._control import network
 from anycomm._control.faults import Fault, alike, list_ranks
 from anycomm._core.arguments import check_timeout
@@ -33,6 +35,7 @@ from anycomm._runtime import (
     shutdown,
 )
 from anycomm._runtime.adoption import adoption_of
+from anycomm._runtime.arrivals import arrivals_for
 from anycomm._runtime.background_check import HubChecker
 from anycomm._runtime.bootstrap import GroupBootstrap
 from anycomm._runtime.drivers import driver_for
@@ -206,7 +209,11 @@ def _connect(
         across_hosts.extend(group, isinstance(checker, InBandChecker))
     messages, collectives = group.drivers[0], group.drivers[-1]
     staging = partial(DeviceStaging, group.device, group.framework)
-    group.executor.connect(messages, collectives, checker, group.device, staging)
+    containers = container_collectives.prepare, container_messages.prepare
+    arrivals = arrivals_for(group, checker)
+    group.executor.connect(
+        messages, collectives, checker, arrivals, group.device, staging, *containers
+    )
 
 
 def _works_on_host(driver: Driver) -> bool:

@@ -4,7 +4,7 @@ NCCL runs a communicator's groups one after another, and a group ends only when 
 have. A transfer launched too early would so hold up others that its peer is waiting for. So a stage
 launches only what the other end has agreed to launch in its own next group:
 
-    sender:    OFFER      it is in the step that sends this tensor, whose spec goes with it
+    sender:    OFFER      it is in the step that sends this tensor, whose header goes with it
     receiver:  ACCEPT     it is in the step that expects it, and launches nothing until answered
     sender:    CONFIRM    the transfer is in both stages' next groups
 
@@ -20,21 +20,19 @@ from contextlib import ExitStack
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-import numpy as np
-
 from anycomm import _introspect
 from anycomm._core.call_log import Call, Lane
+from anycomm._core.first_ready import wait_any
 from anycomm._core.procedure import Procedure
-from anycomm._core.request import wait_any
 from anycomm._runtime.group import Group
-from anycomm.pipeline._flow import Flow
+from anycomm.pipeline._flow import Flow, Send
 from anycomm.pipeline._notices import Notices
-from anycomm.pipeline._spec import Spec, blank_header, decode, encode
+from anycomm.pipeline._spec import Specs
 
 if TYPE_CHECKING:
     from anycomm import Communicator
 
-_HEAD = struct.Struct("!BB6xQ")  # a Notice, the flow's number, and the offer's; then any spec
+_HEAD = struct.Struct("!BB6xQ")  # a Notice, the flow's number, and the offer's; then any header
 
 
 class Notice(IntEnum):
@@ -53,7 +51,7 @@ class Link(NamedTuple):
 
 class _Offer(NamedTuple):
     number: int
-    spec: Spec
+    specs: Specs
 
 
 class GroupedSteps:
@@ -67,7 +65,7 @@ class GroupedSteps:
         closing: ExitStack,
     ) -> None:
         self._flows = flows
-        self._notices = Notices(_HEAD.size + blank_header().nbytes)
+        self._notices = Notices()
         closing.callback(self._notices.close)  # after the channel, so when every stage is done
         self._channel = closing.enter_context(_introspect.message_channel(comm))
         self._group = _introspect._group(self._channel)
@@ -78,7 +76,7 @@ class GroupedSteps:
         self._offers: dict[Link, _Offer] = {}
         """The peers' open offers, which may be for a later step of this stage's."""
         # What the current step has yet to agree on.
-        self._sends: dict[Link, tuple[Any, Spec]] = {}
+        self._sends: dict[Link, Send] = {}
         self._recvs: set[Link] = set()
 
     def refuse_capture(self) -> None:
@@ -92,25 +90,28 @@ class GroupedSteps:
             if flow.recvs:
                 self._recvs.add(Link(flow.recvs.popleft(), index))
             if flow.sends:
-                tensor, spec, dst = flow.sends.popleft()
-                self._sends[Link(dst, index)] = tensor, spec
+                send = flow.sends.popleft()
+                self._sends[Link(send.dst, index)] = send
         while self._sends or self._recvs:
             with _Agreeing(self, self._group, timeout) as procedure:
                 sends, incoming = self._agree(procedure)
-            recvs = [(self._flows[link.flow].empty(spec), link.peer) for link, spec in incoming]
+            recvs = [(self._flows[link.flow].empty(specs), link.peer) for link, specs in incoming]
             work = self._channel.exchange(sends, recvs, async_op=True, timeout=timeout)
             wait_any([work])
-            for (link, spec), tensor in zip(incoming, work.wait(), strict=True):
-                self._flows[link.flow].deliver(tensor, spec)
+            for (link, specs), value in zip(incoming, work.wait(), strict=True):
+                self._flows[link.flow].deliver(value, specs)
 
-    def _agree(self, procedure: Procedure) -> tuple[list[tuple[Any, int]], list[tuple[Link, Spec]]]:
+    def _agree(
+        self, procedure: Procedure
+    ) -> tuple[list[tuple[Any, int]], list[tuple[Link, Specs]]]:
         """The next group's sends and receives. Both ends list a pair's in the order confirmed."""
         sends: list[tuple[Any, int]] = []
-        incoming: list[tuple[Link, Spec]] = []
+        incoming: list[tuple[Link, Specs]] = []
         accepted: set[Link] = set()
         self._number += 1
-        for link, (_, spec) in self._sends.items():
-            self._tell(link, Notice.OFFER, self._number, encode(spec).tobytes())
+        for link, send in self._sends.items():
+            header = self._flows[link.flow].headers.encode(send.header, link.peer)
+            self._tell(link, Notice.OFFER, self._number, header)
         while True:
             for link in self._recvs.intersection(self._offers) - accepted:
                 self._tell(link, Notice.ACCEPT, self._offers[link].number)
@@ -119,17 +120,20 @@ class GroupedSteps:
                 break
             for link, notice, number, header in self._next_notices(procedure):
                 if notice == Notice.OFFER:
-                    self._offers[link] = _Offer(number, decode(np.frombuffer(header, np.int64)))
+                    flow = self._flows[link.flow]
+                    specs = flow.received.get(link.peer)
+                    specs = flow.headers.decode(header, link.peer) if specs is None else specs
+                    self._offers[link] = _Offer(number, specs)
                 elif notice == Notice.ACCEPT:
                     if number == self._number:  # else that offer was withdrawn
                         self._tell(link, Notice.CONFIRM, number)
-                        sends.append((self._sends.pop(link)[0], link.peer))
+                        sends.append((self._sends.pop(link).value, link.peer))
                 else:
-                    spec = self._offers.pop(link).spec
+                    specs = self._offers.pop(link).specs
                     accepted.discard(link)
                     if notice == Notice.CONFIRM:
                         self._recvs.remove(link)
-                        incoming.append((link, spec))
+                        incoming.append((link, specs))
         for link in self._sends:
             self._tell(link, Notice.WITHDRAW, self._number)
         return sends, incoming

@@ -4,16 +4,18 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from anycomm._containers.tree import Tree
 from anycomm._errors import MismatchError
-from anycomm.pipeline._spec import Spec
+from anycomm._outline import Entry, first_difference
+from anycomm.pipeline._spec import Spec, Specs, outline_of
 
 
 class Links(NamedTuple):
     """One stage's peers, and the specs that it declares for its inputs and outputs."""
 
     peers: frozenset[int]
-    inputs: dict[int, Spec]
-    outputs: dict[int, Spec]
+    inputs: dict[int, Specs]
+    outputs: dict[int, Specs]
 
 
 def checked_rank(size: int, value: int, name: str) -> int:
@@ -24,10 +26,15 @@ def checked_rank(size: int, value: int, name: str) -> int:
     return operator.index(value)
 
 
-def _declared(size: int, specs: Mapping[int, Spec] | None, name: str) -> dict[int, Spec]:
+def _declared(size: int, specs: Mapping[int, Specs] | None, name: str) -> dict[int, Specs]:
     specs = {} if specs is None else specs
-    if not isinstance(specs, Mapping) or not all(isinstance(s, Spec) for s in specs.values()):
-        raise TypeError(f"{name} maps ranks to Specs, as in {{1: Spec((8, 512), 'float32')}}")
+    if not isinstance(specs, Mapping) or not all(
+        isinstance(leaf, Spec) for each in specs.values() for leaf in Tree(each, name).leaves
+    ):
+        raise TypeError(
+            f"{name} maps ranks to Specs, as in {{1: Spec((8, 512), 'float32')}}, "
+            "or to containers of them"
+        )
     return {checked_rank(size, peer, f"a key of {name}"): spec for peer, spec in specs.items()}
 
 
@@ -35,8 +42,8 @@ def links_of(
     rank: int,
     size: int,
     peers: Iterable[int] | None,
-    inputs: Mapping[int, Spec] | None,
-    outputs: Mapping[int, Spec] | None,
+    inputs: Mapping[int, Specs] | None,
+    outputs: Mapping[int, Specs] | None,
 ) -> Links:
     named = (
         range(size) if peers is None else [checked_rank(size, p, "each of peers") for p in peers]
@@ -51,6 +58,10 @@ def links_of(
     return links
 
 
+def _outline(specs: Specs | None) -> list[Entry]:
+    return [("", "", "nothing")] if specs is None else outline_of(specs, with_grad=True)
+
+
 def check_agreement(stages: Sequence[Links]) -> None:
     for src, sender in enumerate(stages):
         for dst in sorted(sender.peers):
@@ -60,11 +71,12 @@ def check_agreement(stages: Sequence[Links]) -> None:
                     "each stage's `peers` must name those that name it",
                     (src, dst),
                 )
-            sent, expected = sender.outputs.get(dst), stages[dst].inputs.get(src)
-            if sent != expected:
+            ends = sender.outputs.get(dst), stages[dst].inputs.get(src)
+            if ends != (None, None) and (found := first_difference(*map(_outline, ends))):
+                path, sent, expected = found
                 raise MismatchError(
-                    f"rank {src} declares {sent or 'nothing'} as its output to rank {dst}, which "
-                    f"declares {expected or 'nothing'} as that input; "
+                    f"rank {src} declares {sent} as its output{path} to rank {dst}, which "
+                    f"declares {expected} as that input; "
                     "declare the same Spec at both ends, or at neither",
                     {src, dst},
                 )

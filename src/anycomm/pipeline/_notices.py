@@ -16,6 +16,7 @@ from anycomm._runtime.group import Group
 
 _SECRET_BYTES = 16
 _GREETING = struct.Struct(f"!{_SECRET_BYTES}sI")  # the listener's secret, and the caller's rank
+_LENGTH = struct.Struct("!I")  # of the record that follows
 _MOST_STRANGERS = 64
 
 
@@ -38,10 +39,9 @@ class Readable:
 
 
 class Notices:
-    """A connection to each peer, on which records of `nbytes` arrive in the order sent."""
+    """A connection to each peer, on which records arrive in the order sent."""
 
-    def __init__(self, nbytes: int) -> None:
-        self._nbytes = nbytes
+    def __init__(self) -> None:
         self._socks: dict[int, socket.socket] = {}
         self._partial: dict[int, bytes] = {}
 
@@ -100,23 +100,28 @@ class Notices:
 
     def send(self, peer: int, record: bytes) -> None:
         """It doesn't block, since only a few records are ever unread."""
-        self._socks[peer].sendall(record.ljust(self._nbytes, b"\0"), socket.MSG_NOSIGNAL)
+        self._socks[peer].sendall(_LENGTH.pack(len(record)) + record, socket.MSG_NOSIGNAL)
 
     def readable(self, peers: Iterable[int]) -> Readable:
         return Readable(self._socks[peer] for peer in peers)
 
     def receive(self, peer: int, readable: Readable) -> list[bytes]:
         """The peer's records that have arrived."""
-        sock, step = self._socks[peer], self._nbytes
+        sock = self._socks[peer]
         if sock not in readable.ready:
             return []
         piece = _read(sock, 1 << 16)
         if not piece:
             raise ConnectionError("a peer's stage closed its connection")
-        data = self._partial.pop(peer, b"") + piece
-        whole = len(data) - len(data) % step
-        self._partial[peer] = data[whole:]
-        return [data[start : start + step] for start in range(0, whole, step)]
+        data, records = self._partial.get(peer, b"") + piece, []
+        while len(data) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+            if len(data) < end:
+                break
+            records.append(data[_LENGTH.size : end])
+            data = data[end:]
+        self._partial[peer] = data
+        return records
 
     def close(self) -> None:
         for sock in self._socks.values():

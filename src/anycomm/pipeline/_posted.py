@@ -3,17 +3,23 @@
 Activations and gradients have a channel each, so they never match each other.
 """
 
+import struct
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from anycomm import _introspect
-from anycomm._core.request import wait_any
+from anycomm._core.first_ready import wait_any
 from anycomm.pipeline._flow import Flow
-from anycomm.pipeline._spec import blank_header, decode, encode
 
 if TYPE_CHECKING:
     from anycomm import Communicator, Work
+
+SLOT_BYTES = 512
+"""A header's first message has this length. It starts with the header's, and any rest follows."""
+_LENGTH = struct.Struct("!I")
 
 Transfer = Generator["Work[Any]", None, None]
 """A generator that posts work and yields it. It is resumed when that work is done."""
@@ -40,21 +46,31 @@ class PostedSteps:
 
 
 def _send(flow: Flow, channel: "Communicator", timeout: float | None) -> Transfer:
-    tensor, spec, dst = flow.sends.popleft()
-    messages = [tensor] if dst in flow.sent else [encode(spec), tensor]
+    value, _, header, dst = flow.sends.popleft()
+    messages = [value]
+    if header:
+        header = flow.headers.encode(header, dst)
+        data = np.frombuffer((_LENGTH.pack(len(header)) + header).ljust(SLOT_BYTES), np.uint8)
+        messages[:0] = [part for part in (data[:SLOT_BYTES], data[SLOT_BYTES:]) if part.size]
     yield from [channel.isend(message, dst, timeout=timeout) for message in messages]
 
 
 def _receive(flow: Flow, channel: "Communicator", timeout: float | None) -> Transfer:
     src = flow.recvs.popleft()
-    spec = flow.received.get(src)
-    if spec is None:
-        header = blank_header()
-        yield channel.irecv(header, src, timeout=timeout)
-        spec = decode(header)
-    tensor = flow.empty(spec)
-    yield channel.irecv(tensor, src, timeout=timeout)
-    flow.deliver(tensor, spec)
+    specs = flow.received.get(src)
+    if specs is None:
+        slot = np.empty(SLOT_BYTES, np.uint8)
+        yield channel.irecv(slot, src, timeout=timeout)
+        data = slot.tobytes()
+        end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+        if end > SLOT_BYTES:
+            rest = np.empty(end - SLOT_BYTES, np.uint8)
+            yield channel.irecv(rest, src, timeout=timeout)
+            data += rest.tobytes()
+        specs = flow.headers.decode(data[_LENGTH.size : end], src)
+    work = channel.irecv(flow.empty(specs), src, timeout=timeout)
+    yield work
+    flow.deliver(work.wait(), specs)
 
 
 def _drive(transfers: list[Transfer]) -> None:

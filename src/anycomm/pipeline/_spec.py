@@ -1,4 +1,4 @@
-"""What a receiver must know of a tensor, and the header that tells it."""
+"""What a receiver must know of a tensor, or of a container of them."""
 
 import operator
 from collections.abc import Iterable
@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from anycomm._arrays import adapter_of, describe
-from anycomm._dtypes import DTYPES
+from anycomm._arrays.adapters import SCALARS
+from anycomm._containers.tree import Tree
+from anycomm._core.results import array_as_scalar
+from anycomm._dtypes import ALL_DTYPES
+from anycomm._outline import Entry
 
 _MAX_DIMENSIONS = 64  # NumPy's limit
 
@@ -36,8 +39,9 @@ class Spec:
                 f"a shape has at most {_MAX_DIMENSIONS} sizes, none of them negative; got {sizes}"
             )
         name = (dtype.__name__ if isinstance(dtype, type) else str(dtype)).rpartition(".")[2]
-        if name not in DTYPES:
-            raise TypeError(f"dtype {dtype!r} is not supported; use one of {', '.join(DTYPES)}")
+        if name not in ALL_DTYPES:
+            names = ", ".join(ALL_DTYPES)
+            raise TypeError(f"dtype {dtype!r} is not supported; use one of {names}")
         if requires_grad and "float" not in name and "complex" not in name:
             raise ValueError(f"a tensor of {name} can't require a gradient")
         vars(self).update(shape=sizes, dtype=name, requires_grad=bool(requires_grad))
@@ -46,24 +50,37 @@ class Spec:
         return f"{self.dtype}{list(self.shape)}{' requiring grad' * self.requires_grad}"
 
 
-def spec_of(tensor: Any) -> Spec:
+Specs = Any
+"""A Spec, or a container with one for each array and a zero for each scalar."""
+
+
+def _spec_of(tensor: Any) -> Spec:
     shape, dtype, _ = describe(tensor)
     # Paddle lets an integer tensor claim a gradient, which no other framework could follow.
     inexact = "float" in dtype or "complex" in dtype
     return Spec(shape, dtype, inexact and adapter_of(tensor).requires_grad(tensor))
 
 
-def blank_header() -> NDArray[np.int64]:
-    return np.zeros(3 + _MAX_DIMENSIONS, np.int64)
+def specs_of(x: Any) -> Specs:
+    tree = Tree(x, "x")
+    if tree.structure.is_bare:
+        return _spec_of(x)
+    found = []
+    for index, leaf in enumerate(tree.leaves):
+        try:
+            spec = _spec_of(leaf)
+        except TypeError as error:
+            path = tree.structure.paths[tree.structure.order.index(index)]
+            raise TypeError(f"x{path}: {error}") from None
+        is_scalar = isinstance(leaf, SCALARS)
+        found.append(array_as_scalar(np.zeros((), spec.dtype), leaf) if is_scalar else spec)
+    return tree.rebuild(found)
 
 
-def encode(spec: Spec) -> NDArray[np.int64]:
-    header = blank_header()
-    fields = DTYPES.index(spec.dtype), spec.requires_grad, len(spec.shape), *spec.shape
-    header[: len(fields)] = fields
-    return header
-
-
-def decode(header: NDArray[np.int64]) -> Spec:
-    dtype, requires_grad, ndim = header[:3].tolist()
-    return Spec(header[3 : 3 + ndim].tolist(), DTYPES[dtype], requires_grad)
+def outline_of(specs: Specs, with_grad: bool = False) -> list[Entry]:
+    tree = Tree(specs, "x")
+    leaves = (tree.leaves[index] for index in tree.structure.order)
+    found = (leaf if isinstance(leaf, Spec) else _spec_of(leaf) for leaf in leaves)
+    return tree.structure.outline(
+        [str(spec) if with_grad else f"{spec.dtype}{list(spec.shape)}" for spec in found]
+    )

@@ -15,10 +15,19 @@ from anycomm.pipeline._flow import Flow
 from anycomm.pipeline._grouped import GroupedSteps
 from anycomm.pipeline._links import check_agreement, checked_rank, links_of
 from anycomm.pipeline._posted import PostedSteps
-from anycomm.pipeline._spec import Spec
+from anycomm.pipeline._spec import Spec, Specs
 
 if TYPE_CHECKING:
     from anycomm import Communicator
+
+
+def _gradients(activations: Mapping[int, Specs]) -> dict[int, Spec]:
+    """Those of a container are not declared, since any of its leaves may have none."""
+    return {
+        peer: Spec(spec.shape, spec.dtype)
+        for peer, spec in activations.items()
+        if isinstance(spec, Spec)
+    }
 
 
 @final
@@ -32,6 +41,9 @@ class Stage:
     `inputs` declares the activations that come from a rank, and `outputs` those that go to one,
     and with them the gradients that go the other way. A declared link sends no headers. Both of
     its ends must declare the same.
+
+    An activation may be a container of tensors, which a container of Specs declares. Its gradient
+    is a container with None, or nothing, for each leaf that has none.
     """
 
     def __init__(
@@ -41,8 +53,8 @@ class Stage:
         arrays: str,
         device: str | None = None,
         peers: Iterable[int] | None = None,
-        inputs: Mapping[int, Spec] | None = None,
-        outputs: Mapping[int, Spec] | None = None,
+        inputs: Mapping[int, Specs] | None = None,
+        outputs: Mapping[int, Specs] | None = None,
     ) -> None:
         self.rank: int = comm.rank
         self.size: int = comm.size
@@ -52,11 +64,10 @@ class Stage:
         # Raises before any communication if this framework has no arrays on this device.
         adapter_named(arrays).empty((0,), "uint8", target)
         check_agreement(comm.all_gather_object(links))
-        back = {peer: Spec(spec.shape, spec.dtype) for peer, spec in links.outputs.items()}
-        sent_back = {peer: Spec(spec.shape, spec.dtype) for peer, spec in links.inputs.items()}
+        back, sent_back = _gradients(links.outputs), _gradients(links.inputs)
         self._flows = self._forward, self._backward = (
-            Flow("activation", comm.rank, links.outputs, links.inputs, arrays, target),
-            Flow("gradient", comm.rank, sent_back, back, arrays, target),
+            Flow("activation", comm.rank, links.outputs, links.inputs, {}, arrays, target),
+            Flow("gradient", comm.rank, sent_back, back, links.inputs, arrays, target),
         )
         with ExitStack() as closing:
             self._steps = (
@@ -172,7 +183,7 @@ class Stage:
             left = [
                 f"{flow.kind}s {way} ranks {peers}"
                 for flow in self._flows
-                for way, peers in (("to", [s[2] for s in flow.sends]), ("from", list(flow.recvs)))
+                for way, peers in (("to", [s.dst for s in flow.sends]), ("from", list(flow.recvs)))
                 if peers
             ]
             raise RuntimeError(

@@ -25,9 +25,20 @@ class ArrayAdapter(ABC):
     any layout on the host.
     """
 
+    immutable = False
+    """True if its arrays must never be written. Where a call would write one, it gives a new one:
+    `empty` then makes a writable array of another type, such as NumPy's, and `freeze` takes it."""
+
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Any:
         """A new, contiguous, writable array. Raises TypeError for a dtype the framework lacks."""
+
+    def freeze(self, array: Any, like: Any) -> Any:
+        """The immutable array for one that `empty` made, which is filled and may be kept.
+
+        `like` is the argument that it answers, whose shape may differ, or None if there is none.
+        """
+        raise NotImplementedError
 
     def export(self, array: Any) -> Any:
         """`array`, or an alias of its memory that the framework is willing to export.

@@ -42,7 +42,7 @@ def test_lists_are_crossed_where_an_operation_takes_them():
         ({"op": "allgather"}, "did you mean all_gather"),
         ({"op": ""}, "at least one"),
         ({"dtype": "half"}, "unknown dtype 'half'.*float16"),
-        ({"array": "jax"}, "unknown array 'jax'.*numpy"),
+        ({"array": "mlx"}, "unknown array 'mlx'.*numpy"),
         ({"dtype": "int8", "reduction": "avg"}, "int8 has no reduction avg"),
         ({"root": "-1"}, "root takes ranks"),
         ({"in_place": "maybe"}, "yes, no or both"),

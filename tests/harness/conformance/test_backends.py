@@ -21,11 +21,12 @@ def test_the_cpu_backends_conform(check, n):
     assert not run.results("failed")
     for backend in ranks.CPU_BACKENDS:
         passed = {result["case"] for result in run.results("passed", backend)}
-        assert {"framework.calls.torch", "framework.calls.paddle"} <= passed
+        assert {"framework.calls.torch", "framework.calls.paddle", "framework.calls.jax"} <= passed
         assert len(passed) > 150
         assert backend in run.output
     expected = {f"needs {more} ranks" for more in (2, 3) if more > n}
     expected |= {"a launcher ends the job when a rank is killed"} if n > 1 else set()
+    expected |= {"jax has no views"}
     assert {result["message"] for result in run.results("skipped")} == expected
 
 

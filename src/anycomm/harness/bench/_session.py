@@ -136,6 +136,8 @@ def _arrays_for(comm: Any, framework: str | None) -> Arrays:
         arrays.empty((1,), "float32")
     except Exception as error:
         raise SetupError(f"can't make {framework} arrays on {arrays.device}: {error}") from error
+    if _arrays.adapter_named(framework).immutable:
+        raise SetupError(f"{framework} arrays are immutable, and the benchmark reuses its arrays")
     return arrays
 
 

@@ -118,9 +118,12 @@ class Call:
         elif self._target is None:
             ctx.expect_array(result, self.expected, tolerance=self.tolerance)
         else:
-            ctx.expect_memory(self._target, "the result", self._after, self.tolerance)
+            assert self._after is not None
+            ctx.expect_filled(result, self._target, self._after, tolerance=self.tolerance)
             given = self.x if self.out is None else self.out
-            ctx.expect(result is given, "it didn't return the array that it filled")
+            ctx.expect(
+                result is given or ctx.immutable, "it didn't return the array that it filled"
+            )
         if self._source is not None:
             ctx.expect_memory(self._source, "the input")
 
@@ -159,22 +162,23 @@ class Message:
     def __str__(self) -> str:
         return f"{_data.label(self.dtype, self.shape)} from rank {self.src} to rank {self.dst}"
 
-    def verify(self) -> None:
+    def verify(self, result: Any = None) -> None:
         if self.ctx.rank == self.src:
             self.ctx.expect_memory(self.sent, f"the input of {self}")
         if self.ctx.rank == self.dst:
-            self.ctx.expect_memory(self.received, f"the message {self}", self.content)
+            self.ctx.expect_filled(result, self.received, self.content, f"the message {self}")
 
     def run(self) -> None:
-        ctx = self.ctx
+        ctx, got = self.ctx, None
         if ctx.rank == self.src:
             ctx.step(f"send({self})")
             ctx.comm.send(self.sent.array, self.dst)
         elif ctx.rank == self.dst:
             ctx.step(f"recv({self})")
             got = ctx.comm.recv(self.received.array, self.src)
-            ctx.expect(got is self.received.array, "it didn't return the array that it filled")
-        self.verify()
+            returned = got is self.received.array or ctx.immutable
+            ctx.expect(returned, "it didn't return the array that it filled")
+        self.verify(got)
 
     def post(self) -> Any:
         """Call `isend` or `irecv` and return its `Work`; None on the other ranks."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from anycomm import _arrays, _introspect
 from anycomm._device import Device
-from anycomm._dtypes import DTYPES, numpy_dtype
+from anycomm._dtypes import DTYPES, FLOAT8, numpy_dtype
 from anycomm.harness.conformance import _data
 from anycomm.harness.conformance._connection import RunnerConnection
 from anycomm.harness.conformance._guarded import GuardedArray, blank, has_views
@@ -32,9 +32,9 @@ class CaseState:
 
 
 @cache
-def dtypes_of(framework: str, device: Device) -> tuple[str, ...]:
+def dtypes_of(framework: str, device: Device, among: tuple[str, ...] = DTYPES) -> tuple[str, ...]:
     found = []
-    for dtype in DTYPES:
+    for dtype in among:
         with contextlib.suppress(TypeError):
             _arrays.adapter_named(framework).empty((1,), dtype, device)
             found.append(dtype)
@@ -99,6 +99,14 @@ class Context:
     def dtypes(self) -> tuple[str, ...]:
         return dtypes_of(self.framework, self.comm.device)
 
+    @property
+    def float8_dtypes(self) -> tuple[str, ...]:
+        return dtypes_of(self.framework, self.comm.device, FLOAT8)
+
+    @property
+    def immutable(self) -> bool:
+        return _arrays.adapter_named(self.framework).immutable
+
     def has_views(self, dtype: str = "float32") -> bool:
         return has_views(self.framework, self.comm.device, numpy_dtype(dtype))
 
@@ -113,6 +121,10 @@ class Context:
         if reason := self.load(framework):
             raise SkipError(reason)
         return dataclasses.replace(self, framework=framework)
+
+    def with_each_framework(self) -> list["Context"]:
+        """A context for each framework that the run covers and that can be used."""
+        return [self.with_framework(name) for name in self.frameworks if not self.load(name)]
 
     def with_comm(self, comm: Any, salt: int) -> "Context":
         """This context on another communicator, with different data."""
@@ -136,7 +148,8 @@ class Context:
         key = (*self.key, self.serial())
 
         def draw(rank: int, shape: Shape, dtype: str, reduction: str | None = None) -> Array:
-            self.skip_if(dtype not in self.dtypes, f"{self.framework} has no {dtype}")
+            known = self.float8_dtypes if dtype in FLOAT8 else self.dtypes
+            self.skip_if(dtype not in known, f"{self.framework} has no {dtype}")
             return _data.values((*key, rank), shape, dtype, reduction, self.size)
 
         return draw
@@ -198,6 +211,21 @@ class Context:
         self.expect_equal(str(found), str(device or self.comm.device), f"the device of {what}")
         fault = _data.difference(_arrays.to_numpy(array), expected, tolerance)
         self.expect(fault is None, f"{what} {fault}")
+
+    def expect_filled(
+        self,
+        result: Any,
+        target: GuardedArray,
+        expected: Array,
+        what: str = "the result",
+        tolerance: Array | None = None,
+    ) -> None:
+        """Check a destination. An immutable one stays as it was, and the result is a new array."""
+        if self.immutable:
+            self.expect_array(result, expected, what, tolerance)
+            self.expect_memory(target, "an immutable array")
+        else:
+            self.expect_memory(target, what, expected, tolerance)
 
     def expect_raises(self, errors: Errors, call: str, action: Callable[[], object]) -> Any:
         """Run `action` and return its error; None if it raised none. Other types end the case."""

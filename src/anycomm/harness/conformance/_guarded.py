@@ -39,6 +39,8 @@ def _transposed(array: Any) -> Any:
 @cache
 def has_views(framework: str, device: Device, dtype: np.dtype[Any]) -> bool:
     """Whether arrays can be sliced. A plugin's may not be, nor Paddle's wide unsigned dtypes."""
+    if _arrays.adapter_named(framework).immutable:  # whose slices are copies
+        return False
     array = _arrays.from_numpy(np.zeros(4, dtype), framework, device)
     try:
         array[1:3].reshape((2, 1))

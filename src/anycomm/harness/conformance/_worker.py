@@ -82,7 +82,8 @@ class Worker:
         load = partial(self._load, comm.device)
         own = _introspect.device_arrays(comm) if comm.device != "cpu" else None
         ranked = sorted(self._frameworks, key=lambda name: name != own)
-        framework = next((name for name in ranked if not load(name)), None)
+        usable = (name for name in ranked + ["numpy"] * (own is None) if not load(name))
+        framework = next((n for n in usable if not _arrays.adapter_named(n).immutable), None)
         if framework is None:
             reasons = "; ".join(str(load(name)) for name in ranked)
             raise anycomm.BackendUnavailableError(f"no arrays can be made: {reasons}")

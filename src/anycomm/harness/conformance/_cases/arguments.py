@@ -45,17 +45,19 @@ def rank(ctx: Context) -> None:
 
 @rule("argument.array")
 def array(ctx: Context) -> None:
-    """Something that is no array, or has an unsupported dtype, is refused."""
+    """Something that is no array, scalar or container of them, or has an unsupported dtype, is
+    refused. So is a container in a call that takes rows."""
     comm = ctx.comm
     _expect_refused(
         ctx,
         {
-            "all_gather([1, 2])": lambda: comm.all_gather([1, 2]),
+            "all_gather('12')": lambda: comm.all_gather("12"),
+            "all_to_all([x] * size)": lambda: comm.all_to_all([ctx.array()] * ctx.size),
             "all_reduce(None)": lambda: comm.all_reduce(None),
             "all_gather(object[2])": lambda: comm.all_gather(np.array([None, 1])),
             "broadcast(str[2])": lambda: comm.broadcast(np.array(["a", "b"])),
             "all_gather_v(datetime64[2])": lambda: comm.all_gather_v(np.zeros(2, "datetime64[s]")),
-            "isend(3.5, next)": lambda: comm.isend(3.5, ctx.next),
+            "isend({3.5}, next)": lambda: comm.isend({3.5}, ctx.next),
         },
     )
 
@@ -177,6 +179,34 @@ def masked(ctx: Context) -> None:
         "isend(masked, next)": lambda: comm.isend(x, ctx.next),
     }
     _expect_refused(ctx, calls, TypeError)
+
+
+@rule("argument.container")
+def container(ctx: Context) -> None:
+    """A cycle, a leaf or a key of an unknown type, nesting past 64 levels, a leaf that can't be
+    reduced or written, and an `out` of another structure are refused, with the path."""
+    comm, x, locked = ctx.comm, np.zeros(4), np.zeros(4)
+    locked.flags.writeable = False
+    cycle: list[Any] = [x]
+    cycle.append({"again": cycle})
+    deep: Any = x
+    for _ in range(65):
+        deep = [deep]
+    calls: dict[str, Callable[[], object]] = {
+        "x[1]['again']": lambda: comm.all_reduce(cycle),
+        "x['a'][1]": lambda: comm.broadcast({"a": [x, "text"]}),
+        "x['a']": lambda: comm.all_gather({"a": {object(): x}}),
+        "x" + "[0]" * 64: lambda: comm.isend(deep, ctx.next),
+        "x['steps']": lambda: comm.all_reduce({"loss": 0.5, "steps": 3}, "avg"),
+        "out['b']": lambda: comm.irecv({"a": x, "b": locked}, ctx.previous),
+        "x['a'] and x['b'] overlap": lambda: comm.all_reduce({"a": x[:3], "b": x[1:]}),
+        "out['c']": lambda: comm.all_reduce({"c": x}, out={"d": np.zeros(4)}),
+        "out[0] has shape": lambda: comm.all_reduce([x], out=[np.zeros(5)]),
+    }
+    for path, call in calls.items():
+        error = ctx.expect_raises((TypeError, ValueError), f"a call that is wrong at {path}", call)
+        ctx.expect(path in str(error), f"the error lacks the path: {error}")
+    _expect_refused(ctx, {})
 
 
 @rule("argument.options")

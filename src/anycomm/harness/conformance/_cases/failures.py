@@ -1,10 +1,13 @@
 """Failures. Each of these cases breaks its communicator, and the next one gets a new one."""
 
+import asyncio
 import contextlib
 import pickle
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from anycomm import (
     CommError,
@@ -13,6 +16,7 @@ from anycomm import (
     PeerLostError,
     RemoteError,
     _arrays,
+    wait_any,
 )
 from anycomm.harness.conformance import _cuda
 from anycomm.harness.conformance._calls import Message
@@ -114,7 +118,38 @@ def message(ctx: Context, kind: str) -> None:
     _close_after_failure(ctx)
 
 
-@rule("failure.timeout", ("barrier", "recv", "wait"), ranks=2, ends_comm=True)
+@rule("failure.container", ("shape", "key", "message"), ranks=2, check=True, ends_comm=True)
+def container(ctx: Context, kind: str) -> None:
+    """Containers that differ raise `MismatchError` with the path of the first leaf that does, and
+    nothing is written."""
+    ctx.skip_if(
+        kind == "message" and ctx.stream_ordered, "the call is only enqueued on this backend"
+    )
+    odd, first = ctx.rank == ctx.last, ctx.guarded(ctx.new_data()(ctx.rank, (4,), "float32"))
+    key = "beta" if odd and kind == "key" else "bias"
+    x = {"a": first.array, "layers": [None, {key: ctx.array((3 + (odd and kind != "key"),))}]}
+    action = partial(ctx.comm.recv, x, 0) if kind == "message" else partial(ctx.comm.all_reduce, x)
+    if kind == "message" and ctx.rank == 0:
+        ctx.step("send() of a container to a receive that differs")
+        with contextlib.suppress(MismatchError):
+            ctx.comm.send(x, ctx.last)
+    elif kind != "message" or odd:
+        error = ctx.expect_raises(MismatchError, f"a call that differs in a {kind}", action)
+        ctx.expect("['layers'][1]['bias']" in str(error), f"the error lacks the path: {error}")
+    ctx.expect_memory(first, "a leaf that matched")
+    _close_after_failure(ctx)
+
+
+async def _awaited(work: Any) -> None:
+    await work
+
+
+@rule(
+    "failure.timeout",
+    ("barrier", "recv", "wait", "probe", "wait_any", "await"),
+    ranks=2,
+    ends_comm=True,
+)
 def timeout(ctx: Context, call: str) -> None:
     """A call whose peer doesn't come raises `CommTimeoutError`, which names that rank."""
     ctx.skip_if(
@@ -127,6 +162,9 @@ def timeout(ctx: Context, call: str) -> None:
         "barrier": lambda: ctx.comm.barrier(timeout=0.15),
         "recv": lambda: ctx.comm.recv(ctx.array(), ctx.last, timeout=0.15),
         "wait": lambda: ctx.comm.all_reduce(ctx.array(), async_op=True).wait(timeout=0.15),
+        "probe": lambda: ctx.comm.probe(timeout=0.15),
+        "wait_any": lambda: wait_any([ctx.comm.irecv(ctx.array(), ctx.last)], timeout=0.15),
+        "await": lambda: asyncio.run(_awaited(ctx.comm.barrier(async_op=True, timeout=0.15))),
     }
     if ctx.rank == 0:  # only rank 0 calls, so the result doesn't depend on timing
         _expect_timeout(ctx, f"{call}(timeout=0.15), alone", attempts[call], ctx.last)

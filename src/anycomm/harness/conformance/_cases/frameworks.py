@@ -1,5 +1,7 @@
 """Each framework's arrays, and several frameworks in one job."""
 
+from functools import partial
+
 import numpy as np
 
 from anycomm import _arrays
@@ -7,16 +9,13 @@ from anycomm.harness.conformance._calls import Call, Message, run_all
 from anycomm.harness.conformance._cases import objects
 from anycomm.harness.conformance._catalog import rule
 from anycomm.harness.conformance._context import Context
-
-
-def _others(ctx: Context) -> list[Context]:
-    """A context for each framework that the run covers and that can be used."""
-    return [ctx.with_framework(name) for name in ctx.frameworks if not ctx.load(name)]
+from anycomm.harness.conformance._nests import NestedCall
 
 
 @rule("framework.calls", per_framework=True)
 def calls(ctx: Context, framework: str) -> None:
-    """Every call takes the framework's arrays, 0-d and empty ones too, and answers in kind."""
+    """Every call takes the framework's arrays, 0-d and empty ones too, and answers in kind. An
+    immutable array is left as it was, and a new one takes its place in the result."""
     ctx = ctx.with_framework(framework)
     run_all(ctx)
     run_all(ctx, out="none")
@@ -37,6 +36,25 @@ def dtypes(ctx: Context, framework: str) -> None:
     for dtype in ctx.dtypes:
         Call(ctx, "all_gather", (7,), dtype, out="none").run()
         Call(ctx, "all_reduce", (7,), dtype, out="none").run()
+
+
+@rule("framework.float8", per_framework=True)
+def float8(ctx: Context, framework: str) -> None:
+    """Every float8 dtype that the framework has is moved bit for bit: alone, in a container and in
+    an object. Reducing one raises `ValueError`."""
+    ctx = ctx.with_framework(framework)
+    for index, dtype in enumerate(ctx.float8_dtypes):
+        for name in ("all_gather", "broadcast", "all_to_all", "sendrecv"):
+            Call(ctx, name, (67,), dtype, out="none").run()
+        blocks = {"small": (3,), "large": (70_001 if index else 1 << 20,)}
+        nest = NestedCall(ctx, "all_gather", out="none")
+        nest.run({key: nest.array(block, dtype) for key, block in blocks.items()})
+        for length in (5, 40_001):
+            sent = ctx.new_data()(ctx.last, (length,), dtype)
+            x = _arrays.from_numpy(sent, framework, ctx.comm.device)
+            ctx.step(f"broadcast_object([{dtype}[{length}]]) of a {framework} array")
+            ctx.expect_array(ctx.comm.broadcast_object([x], ctx.last)[0], sent)
+        ctx.expect_raises(ValueError, f"all_reduce({dtype})", partial(ctx.comm.all_reduce, x))
 
 
 @rule("framework.autograd", per_framework=True)
@@ -68,21 +86,21 @@ def in_objects(ctx: Context, framework: str) -> None:
     objects.deliver_arrays(sender, "all_gather_object")
     for call in objects.CALLS:
         objects.deliver_arrays(sender, call, ctx.with_framework("numpy"))
-    for receiver in _others(ctx):
+    for receiver in ctx.with_each_framework():
         objects.deliver_arrays(sender, "broadcast_object", receiver)
 
 
 @rule("framework.mixed", ranks=2)
 def mixed(ctx: Context) -> None:
     """The ranks of one call may each use a different framework, with bfloat16 too."""
-    contexts = _others(ctx)
+    contexts = ctx.with_each_framework()
     ctx.skip_if(len(contexts) < 2, "needs two array frameworks")
     for shift in range(len(contexts)):
         mine = contexts[(ctx.rank + shift) % len(contexts)]
         shared = all("bfloat16" in context.dtypes for context in contexts)
         run_all(mine, dtype="bfloat16" if shared and shift % 2 == 0 else "float32", out="none")
         objects.all_gather_uneven(mine, objects.UNEVEN["lengths"])
-        Message(mine, 0, 1, (5, 3), "int64").run()
+        Message(mine, 0, 1, (5, 3), "int32").run()
 
 
 @rule("device.stream", per_framework=True, device=True)

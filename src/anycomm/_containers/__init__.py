@@ -1,0 +1,1 @@
+"""Nested mappings, lists and tuples of arrays, as one call."""

@@ -1,0 +1,1 @@
+cdef int find_ties(list arguments, bint paired) except -1

@@ -1,0 +1,6 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+def scalar_as_array(scalar: object) -> NDArray[Any]: ...
+def array_as_scalar(array: NDArray[Any], like: object) -> Any: ...
