@@ -1,6 +1,6 @@
 """Calls on containers, and the waits for whoever comes first, on two ranks of this host.
 
-    python benchmarks/containers.py [--only small,model,gloo,forms,first] [--rounds 21]
+    python benchmarks/containers.py [--only small,model,gloo,forms,first,jax] [--rounds 21]
 
 anycomm and its peer take turns on the same arrays, and both results are validated. A speed-up is
 the median of the rounds' ratios, with its 95% interval. It exits with 1 if a target is missed.
@@ -16,7 +16,7 @@ import numpy as np
 
 from anycomm._launch import spawn
 
-GROUPS = ("small", "model", "gloo", "forms", "first")
+GROUPS = ("small", "model", "gloo", "forms", "first", "jax")
 LINE = "{:48}{:32}{:>12}{:>12}{:>10}{:>18}  {}".format
 
 

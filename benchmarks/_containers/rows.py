@@ -183,6 +183,27 @@ def other_forms(comms: dict[str, Any]) -> Iterator[Row]:
             yield Row(f"{backend} all_reduce to out, {what}", peer, ours, ways, _gives(x, 3, out))
 
 
+def in_jax(comms: dict[str, Any]) -> Iterator[Row]:
+    """Both sides make new arrays, which takes most of their time."""
+    import jax
+
+    views = gradients(300, 64, 4096)
+    fill(views, WORLD.rank + 1)
+    x = {name: jax.numpy.array(view) for name, view in views.items()}
+    ends = np.cumsum([view.size for view in views.values()])[:-1]
+
+    def theirs() -> dict[str, Any]:
+        flat = np.concatenate([np.asarray(leaf) for leaf in x.values()])
+        _allreduce(flat)
+        return dict(zip(x, jax.device_put(np.split(flat, ends)), strict=True))
+
+    def check(action: Any) -> bool:
+        return holds({name: np.asarray(leaf) for name, leaf in action().items()}, 3)
+
+    ours = partial(comms["shm"].all_reduce, x)
+    yield Row("shm all_reduce, 300 jax", "mpi4py, concatenated", ours, [theirs], check)
+
+
 def first_ready(comms: dict[str, Any]) -> Iterator[Row]:
     """A request and its reply, of 8 B each. Rank 0 serves, and doesn't say whom it waits for."""
     x, status, loop = np.zeros(2, np.float32), MPI.Status(), asyncio.new_event_loop()
@@ -238,4 +259,5 @@ GROUPS = {
     "gloo": on_gloo,
     "forms": other_forms,
     "first": first_ready,
+    "jax": in_jax,
 }

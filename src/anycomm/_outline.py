@@ -42,9 +42,6 @@ def describe_difference(
 
 def bounded(outline: list[Entry]) -> list[Entry]:
     """As much of it as a message to the hub has room for."""
-    room = MOST_BYTES
-    for index, entry in enumerate(outline):
-        room -= len(json.dumps(entry))
-        if room < 0:
-            return [*outline[:index], _CUT]
+    while len(json.dumps(outline)) > MOST_BYTES:
+        outline = [*outline[: (len(outline) - 1) * 3 // 4], _CUT]
     return outline

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import gc
+import json
 import sys
 import types
 import weakref
@@ -14,6 +15,8 @@ import pytest
 
 import anycomm
 import ranks
+from anycomm import _outline
+from anycomm._control.protocol import RANK_LIMIT
 from shared_job import Cases, assert_passed
 
 case = Cases()
@@ -126,7 +129,7 @@ def a_refusal_has_the_path(comm):
         comm.exchange([(1, 0), (["a"], 0)])
     with pytest.raises(ValueError, match=r"out\['a'\] is None, but x\['a'\] is an array"):
         comm.all_reduce({"a": 1}, out={"a": None})
-    with pytest.raises(ValueError, match="out is an array, but x is a container"):
+    with pytest.raises(ValueError, match=r"out\[0\] is missing, but x\[0\] is an array"):
         comm.all_reduce([np.ones(1)], out=np.ones(1))
     with pytest.raises(TypeError, match=r"out\[0\] has dtype int64, but the result is float64"):
         comm.all_reduce([1.0], out=[1])
@@ -249,10 +252,6 @@ def test_containers(failures, name):
     assert_passed(name, failures)
 
 
-def many(rank):
-    return {f"layer {at}": np.zeros(1 + (rank == 2 and at == 9)) for at in range(80_000)}
-
-
 ONE = np.zeros(1)
 DIFFERENCES = [
     (lambda odd: {"a": 0 if odd else 0.5}, "['a']: float64[] on rank 0, but int64[] on rank 2"),
@@ -261,7 +260,6 @@ DIFFERENCES = [
     (lambda odd: Point(1, None if odd else 1), ".y: int64[] on rank 0, but None on rank 2"),
     (lambda odd: [[1] if odd else 1], "[0]: int64[] on rank 0, but a container on rank 2"),
     (lambda odd: [ONE, ONE.copy() if odd else ONE], "[1]: float64[1] tied to [0] on rank 0, but"),
-    (lambda odd: many(2 * odd), "['layer 9']: float64[1] on rank 0, but float64[2] on rank 2"),
 ]
 
 
@@ -284,3 +282,12 @@ def test_a_mismatch_with_itself_names_the_leaf():
     words = r"first at \['a'\]: int64\[\] in the send, but float64\[\] in the receive"
     with anycomm.init("shm") as comm, pytest.raises(anycomm.MismatchError, match=words):
         comm.exchange([({"a": 1}, 0)], [({"a": 0.0}, 0)])
+
+
+def test_a_long_outline_is_cut_to_fit_and_what_is_cut_is_not_called_missing():
+    whole = [(f"[{at}]", f"['é{at}']", "int8[]") for at in range(150_000)]
+    cut = _outline.bounded(whole)
+    assert 20_000 < len(cut) < len(whole) and len(json.dumps(cut)) < RANK_LIMIT
+    assert _outline.first_difference(cut, _outline.bounded(whole[::-1])) is None
+    changed = _outline.bounded([*whole[:9], ("[9]", "['é9']", "bool[]"), *whole[10:]])
+    assert _outline.first_difference(cut, changed) == ("['é9']", "int8[]", "bool[]")

@@ -44,6 +44,21 @@ def results_copies_and_generic_reductions_are_captured(comm):
 
 
 @case
+def a_container_is_captured(comm):
+    with new_stream():
+        x = {"a": device([0, 0]), "b": [device([0], "int16"), device([0])]}
+        with capture(graphs := []):
+            rows = comm.all_gather(x, async_op=True).wait()
+            comm.all_reduce(x)
+        for step in (1, 5):
+            for leaf in (x["a"], *x["b"]):
+                leaf.set(np.full(leaf.shape, step + comm.rank, leaf.dtype))
+            graphs[0].launch()
+            assert [values(leaf) for leaf in x["b"]] == [[2 * step + 1]] * 2
+            assert values(rows["a"]) == [[step] * 2, [step + 1] * 2]
+
+
+@case
 def a_captured_call_records_no_event(comm):
     with new_stream():
         x = device([1])

@@ -25,7 +25,7 @@ def succeeds(argv, env):
 
 
 @pytest.mark.parametrize("n", [pytest.param(2, marks=pytest.mark.slow), 3])
-@pytest.mark.parametrize("launcher", ["self", "mpirun"])
+@pytest.mark.parametrize("launcher", ["self", pytest.param("mpirun", marks=pytest.mark.slow)])
 def test_it_conforms(env, tmp_path, launcher, n):
     check = [*ANYCOMM, "check", "--backend", "zmq", "--array", "numpy", "--json", tmp_path / "out"]
     succeeds([*check, "-n", n] if launcher == "self" else [*ranks.mpirun(n), *check], env)

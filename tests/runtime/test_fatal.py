@@ -93,6 +93,7 @@ def one_is_late(backend):
         return work.wait().tolist()
 
 
+@pytest.mark.slow
 def test_a_rank_may_be_later_than_paddles_own_limit():
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = pool.map(

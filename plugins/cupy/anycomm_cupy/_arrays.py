@@ -106,6 +106,8 @@ class CupyArrays(CudaArrays):
 
 
 def _dtype(name: str) -> Any:
+    if name.startswith("float8"):
+        raise TypeError(f"CuPy has no dtype {name}")
     if name != "bfloat16":
         return name
     if (

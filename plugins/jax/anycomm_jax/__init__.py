@@ -5,7 +5,7 @@ from anycomm.plugin import ArrayAdapter, ArrayInfo, hookimpl
 _TYPES = ("jaxlib._jax.ArrayImpl", "jaxlib.xla_extension.ArrayImpl", "jax._src.core.Tracer")
 
 
-def _adapter() -> ArrayAdapter:
+def _load_adapter() -> ArrayAdapter:
     from anycomm_jax._adapter import JaxArrays
 
     return JaxArrays()
@@ -13,4 +13,4 @@ def _adapter() -> ArrayAdapter:
 
 @hookimpl
 def anycomm_arrays() -> list[ArrayInfo]:
-    return [ArrayInfo("jax", 1, _adapter, _TYPES)]
+    return [ArrayInfo("jax", 1, _load_adapter, _TYPES)]

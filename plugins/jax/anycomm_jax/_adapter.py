@@ -31,14 +31,20 @@ class JaxArrays(ArrayAdapter):
         memory = np.empty(math.prod(shape) * kind.itemsize + ALIGNMENT, np.uint8)
         return np.ndarray(shape, kind, memory, -memory.ctypes.data % ALIGNMENT)
 
-    def freeze(self, array: Any, like: Any) -> Any:
-        placed = like is not None and like.committed
-        if placed and (like.shape == array.shape or like.sharding.is_fully_replicated):
-            return jax.device_put(array, like.sharding, may_alias=True)
-        # It is not committed to its device unless `like` is, or jit would compile again.
-        devices = jax.local_devices(backend="cpu") if like is None else like.devices()
-        with jax.default_device(min(devices, key=lambda device: device.id)):
-            return jax.device_put(array, may_alias=True)
+    def freeze(self, arrays: list[Any], likes: list[Any]) -> list[Any]:
+        shardings = list(map(_sharding, arrays, likes))
+        # A result is committed to its device only if its argument is, or jit would compile again.
+        free = (like.devices() for like in likes if like is not None and not like.committed)
+        device, *_ = next(free, None) or jax.local_devices(backend="cpu")
+        with jax.default_device(device):
+            return list(jax.device_put(arrays, shardings, may_alias=True))
 
     def is_plain(self, array: Any) -> bool:
         return not (isinstance(array, jax.core.Tracer) or array.weak_type)
+
+
+def _sharding(array: Any, like: Any) -> Any:
+    if like is None or not like.committed:
+        return None
+    fits = like.shape == array.shape or like.sharding.is_fully_replicated
+    return like.sharding if fits else None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anycomm._core.results import array_as_scalar, scalar_as_array
+from anycomm._core.results import arrays_as_scalars, scalar_as_array
 from anycomm._core.view import ArrayKind, classify_with, kind_of, new_array
 from anycomm._device import Device
 from anycomm.plugin import ArrayAdapter, ArrayInfo
@@ -64,7 +64,7 @@ def _classify(array_type: type) -> ArrayKind:
     if unclaimed and issubclass(array_type, (Mapping, list, tuple)):
         return kind(is_container=True)
     if unclaimed and issubclass(array_type, SCALARS):
-        return kind(export=scalar_as_array, freeze=array_as_scalar)
+        return kind(export=scalar_as_array, freeze=arrays_as_scalars)
 
     def override(method: str) -> Any:
         inherited = getattr(type(adapter), method) is getattr(ArrayAdapter, method)

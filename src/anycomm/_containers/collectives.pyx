@@ -85,7 +85,7 @@ cdef class ContainerCollective(Collective):
         return 0
 
     cdef bint load(self, Round round) except -1:
-        """Point the arguments at the round's leaves, or at a bucket; true if the result is in one."""
+        """Point the arguments at the round's leaves, or a bucket; true if the result is in one."""
         cdef bint stacked = self.op.shape == STACKED
         cdef bint takes_strided = self.executor.collective_driver.takes_strided
         cdef Arguments *given = &self.arguments

@@ -3,20 +3,28 @@
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport int64_t, uintptr_t
+from span cimport Span
 
 from anycomm._containers.tree cimport Tree
 from anycomm._core.arguments cimport check_result, result_of, source_of, target_of
-from anycomm._core.buffer cimport UINT8, Buffer, buffer_of, span_of
+from anycomm._core.buffer cimport (
+    COMPLEX64, COMPLEX128, ITEMSIZE, UINT8, Buffer, buffer_of, dlpack_code, span_of,
+)
+from anycomm._core.dlpack cimport DL_CPU, DLExchange, DLTensor
 from anycomm._core.drivers cimport Driver
 from anycomm._core.operations cimport Operation
-from anycomm._core.results cimport deferred, resolved
+from anycomm._core.results cimport deferred, resolve_each
 from anycomm._core.staging cimport Staging
 from anycomm._core.view cimport (
-    Array, ArrayKind, View, describe_exchanged, describe_plain, is_replacement, kind_of, to_write,
-    view_in,
+    MOST_DIMS, Array, ArrayKind, View, describe_plain, is_replacement, kind_of, to_write, view_in,
 )
 
+from anycomm._device import CPU as _CPU
 from anycomm._outline import first_difference
+
+cdef object CPU = _CPU
+cdef uintptr_t BEYOND_OFFSETS = 1ULL << 36
 
 
 @cython.final
@@ -94,8 +102,8 @@ cdef class Leaves:
 def rebuild(Tree tree, list by_position):
     cdef list values = [None] * len(by_position)
     cdef list order = tree.structure.order
-    for position in range(len(values)):
-        values[<Py_ssize_t>order[position]] = resolved(by_position[position])
+    for position, value in enumerate(resolve_each(by_position)):
+        values[<Py_ssize_t>order[position]] = value
     return tree.rebuild(values)
 
 
@@ -111,6 +119,41 @@ cdef Leaves new_leaves(Tree tree, bint written):
     leaves.tree, leaves.count, leaves.written, leaves.ordinary = tree, count, written, True
     leaves.holders = [None] * count
     return leaves
+
+
+cdef bint describe_exchanged(object array, ArrayKind kind, Array *found) except -1:
+    """As `describe_plain`, for a contiguous host array that has DLPack's C interface."""
+    cdef DLTensor tensor
+    if kind.is_lazy is None:
+        return False
+    try:
+        (<DLExchange *>kind.exchange).describe(<void *>array, &tensor)
+    except (BufferError, RuntimeError, ValueError):
+        return False
+    cdef int code = dlpack_code(&tensor), axis
+    cdef uintptr_t address = <uintptr_t>tensor.data + tensor.byte_offset
+    cdef int64_t count = 1
+    if (
+        code < 0 or code in (COMPLEX64, COMPLEX128) or tensor.device_type != DL_CPU
+        or address & (ITEMSIZE[code] - 1) or tensor.ndim > MOST_DIMS
+    ):
+        return False
+    for axis in range(tensor.ndim - 1, -1, -1):
+        if tensor.strides != NULL and tensor.strides[axis] != count and tensor.shape[axis] != 1:
+            return False
+        count *= tensor.shape[axis]
+    found.span = Span(<char *>address, count * ITEMSIZE[code], NULL)
+    found.ndim, found.code, found.dims, found.strides = tensor.ndim, code, tensor.shape, NULL
+    found.device, found.readonly, found.ordinary = <void *>CPU, False, True
+    # An array with no memory gives its offset as its address; `export` tells that from a low one.
+    return not kind.is_lazy(array) and (address > BEYOND_OFFSETS or has_memory(array, kind))
+
+
+cdef bint has_memory(object array, ArrayKind kind) except -1:
+    try:
+        return kind.export(array) is not None
+    except TypeError:
+        return False
 
 
 cdef Leaves leaves_of(Tree tree, object device, bint written):

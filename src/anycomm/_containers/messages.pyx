@@ -121,7 +121,11 @@ cdef int add(Messages request, Packing packing, Call call, Leaves leaves, Round 
     cdef Span span = Span(NULL, 0, NULL)
     cdef bint takes_strided = request.executor.message_driver.takes_strided
     holder = leaves if round is None else round.where(leaves, takes_strided, False, &span)
-    if holder is not None:
+    # Receives that are in flight together must not share memory.
+    if holder is not None and not (
+        leaves.written and round is not None and round.count == 1
+        and leaves.ties[round.first] != round.first
+    ):
         return request.add(call, span, holder)
     if packing.memory is HOST_MEMORY:
         bucket = pooled(round.nbytes)

@@ -23,7 +23,7 @@ cdef enum:
     MOST_ITEMS = 1_000_000
 
 cdef object LEAF = _LEAF
-cdef tuple latest = (None, None)  # tokens, and their Structure; any thread may set it, under the GIL
+cdef tuple latest = (None, None)  # tokens and their Structure; any thread sets it, under the GIL
 
 
 cdef object structure_for(list tokens):

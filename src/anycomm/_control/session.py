@@ -16,6 +16,8 @@ from anycomm._control.protocol import Answer, Message, Outgoing
 
 ANSWER_SECONDS = 0.5
 """How long ranks get to answer a query."""
+OUTLINE_SECONDS = 1.0
+"""How much longer they get to list a container's leaves."""
 EXTENSION_RANKS = 500
 """For every so many ranks that are asked they get half as long again, while answers still come."""
 MOST_BROADCASTS = 8
@@ -179,6 +181,7 @@ class Session:
         ranks: Iterable[int],
         question: protocol.StateQuery | protocol.CallQuery,
         diagnose: Callable[[dict[int, Answer]], Fault | None],
+        seconds: float = ANSWER_SECONDS / 2,
     ) -> None:
         """Question ranks, and send any fault that `diagnose` makes of the timely answers."""
         number, asked = question["query"], self._present.intersection(ranks)
@@ -201,7 +204,7 @@ class Session:
 
         self._queries[number] = record
         self._send(asked, question)
-        self._later(ANSWER_SECONDS / 2, partial(look, -1, 1 + len(asked) // EXTENSION_RANKS))
+        self._later(seconds, partial(look, -1, 1 + len(asked) // EXTENSION_RANKS))
 
     def _on_answer(self, rank: int, message: Answer) -> None:
         if record := self._queries.get(message["query"]):
@@ -289,7 +292,9 @@ class Session:
                 return fault
             # An outline may be long, so only two ranks give theirs.
             again = question | {"query": next(self._numbers), "outline": True}
-            self._query(pair, again, partial(diagnosis.with_first_leaf, fault, pair))
+            self._query(
+                pair, again, partial(diagnosis.with_first_leaf, fault, pair), OUTLINE_SECONDS
+            )
             return None
 
         self._query(ranks, question, diagnose)

@@ -2,6 +2,8 @@ cimport cython
 from libc.stdint cimport int64_t
 from span cimport Layout, Span
 
+from anycomm._core.dlpack cimport DLTensor
+
 cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(void *)
 
@@ -46,6 +48,7 @@ cdef inline Span span_of(Buffer data) noexcept:
     return Span(NULL, 0, NULL) if data is None else Span(data.data, data.nbytes, data.layout)
 
 
+cdef int dlpack_code(DLTensor *tensor) noexcept
 cdef int code_of(object dtype) except -1
 cdef object unsupported(object dtype)
 cdef Buffer host_buffer(char *data, int64_t nbytes, int code, object owner)

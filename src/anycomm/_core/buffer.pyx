@@ -8,6 +8,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsul
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
+from libc.string cimport memset
 from span cimport Span, copy_whole
 
 from anycomm._core.dlpack cimport DL_CPU, DL_CUDA, DL_EXTENSION, DLManaged, DLTensor
@@ -23,6 +24,22 @@ cdef dict CODES = {name: code for code, name in enumerate(DTYPES)}
 ITEMSIZE = [_ITEMSIZE[name] for name in DTYPES]
 CUDA_TYPE = DL_CUDA
 DL_CODE = [6, 0, 0, 0, 0, 1, 1, 1, 1, 2, 4, 2, 2, 5, 5, 7, 8, 9, 10, 11, 12, 13, 14, -1]
+
+cdef enum:
+    DLPACK_KINDS = 16
+
+cdef signed char[DLPACK_KINDS][32] DLPACK_CODE  # by kind and item size
+memset(DLPACK_CODE, -1, sizeof(DLPACK_CODE))
+for _number in range(DTYPE_COUNT):
+    if DL_CODE[_number] >= 0:
+        DLPACK_CODE[DL_CODE[_number]][ITEMSIZE[_number]] = _number
+
+
+cdef int dlpack_code(DLTensor *tensor) noexcept:
+    """-1 for a dtype that is not supported."""
+    if tensor.lanes != 1 or tensor.bits & 7 or tensor.code >= DLPACK_KINDS:
+        return -1
+    return DLPACK_CODE[tensor.code][tensor.bits >> 3]
 
 
 cdef int code_of(object dtype) except -1:

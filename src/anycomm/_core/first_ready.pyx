@@ -187,7 +187,7 @@ cdef class Probe(Request):
 
 
 cdef bint has_message(Executor executor, int peer) except -1:
-    """A message that a posted receive will take is not waiting, and those after it can't be seen."""
+    """A message that a posted receive will take is not waiting, and later ones can't be seen."""
     cdef MessageQueue receives = executor.message_queues[2 * peer]
     if peer == executor.rank:
         return queue_of(executor, peer, True).length > queue_of(executor, peer, False).length

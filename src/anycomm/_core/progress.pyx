@@ -50,7 +50,7 @@ cdef inline void count_watched() noexcept:
 
 
 def call_when(condition, callback):
-    """Have this thread call back, once. Until then it advances requests as a waiting thread does."""
+    """Have this thread call back, once. Until then it polls as eagerly as a waiting thread."""
     global has_new_callback
     callbacks[callback], has_new_callback = condition, True
     count_watched()

@@ -356,11 +356,13 @@ cdef class Executor(Advanceable):
 
     def connect(
         self, Driver messages not None, Driver collectives not None, Checker checker not None,
-        Arrivals arrivals not None, device, device_staging, container_collective, container_messages,
+        Arrivals arrivals not None, device, device_staging, container_collective,
+        container_messages,
     ):
         """`device_staging` takes what `staging_for` does, for a call that needs a device. The last
         two prepare the request of a call on containers."""
-        self.container_collective, self.container_messages = container_collective, container_messages
+        self.container_collective = container_collective
+        self.container_messages = container_messages
         self.message_driver, self.collective_driver, self.checker = messages, collectives, checker
         self.arrivals, self.device, self.device_staging = arrivals, interned(device), device_staging
 

@@ -10,6 +10,8 @@ cdef class Deferred:
     cdef object resolve(self)
 
 
+cdef Deferred frozen(object freeze, object array, object like)
+cpdef list resolve_each(list results)
 cdef object deferred_list(list results)
 
 

@@ -24,8 +24,33 @@ cdef class Deferred:
         return self.value
 
 
-def resolve_each(list results):
-    return [resolved(result) for result in results]
+def _freeze_one(freeze, array, like):
+    return freeze([array], [like])[0]
+
+
+cdef object freeze_one = _freeze_one
+
+
+cdef Deferred frozen(object freeze, object array, object like):
+    """The value for a new array, from an adapter's `freeze`."""
+    return deferred(freeze_one, (freeze, array, like))
+
+
+cpdef list resolve_each(list results):
+    """A framework gets all its arrays at once, which may be much quicker."""
+    cdef dict batches = {}
+    cdef list values = results.copy(), batch
+    for index, result in enumerate(results):
+        if type(result) is Deferred and (<Deferred>result).function is freeze_one:
+            freeze, array, like = (<Deferred>result).arguments
+            batch = batches.get(freeze) or batches.setdefault(freeze, [[], [], []])
+            batch[0].append(index), batch[1].append(array), batch[2].append(like)
+        else:
+            values[index] = resolved(result)
+    for freeze, (indices, arrays, likes) in batches.items():
+        for index, value in zip(indices, freeze(arrays, likes)):
+            values[index] = value
+    return values
 
 
 cdef object deferred_list(list results):
@@ -45,8 +70,12 @@ def scalar_as_array(scalar):
     return new_ndarray(scalar, INT64)
 
 
-def array_as_scalar(cnp.ndarray array, like):
+cpdef array_as_scalar(cnp.ndarray array, like):
     """Of the kind of `like`: Python's or NumPy's. Gathered scalars stay an array."""
     if cnp.PyArray_NDIM(array):
         return array
     return array[()] if isinstance(like, NUMPY_SCALAR) else array.item()
+
+
+def arrays_as_scalars(list arrays, list likes):
+    return [array_as_scalar(arrays[index], likes[index]) for index in range(len(arrays))]

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 from span cimport Layout, Span
 
 from anycomm._core.buffer cimport Buffer
-from anycomm._core.results cimport deferred
+from anycomm._core.results cimport frozen
 
 cdef enum:
     INLINE_DIMS = 4
@@ -61,7 +61,6 @@ cdef class View:
 cpdef object interned(device)
 cpdef ArrayKind kind_of(object array)
 cdef bint describe_plain(object array, Array *found) noexcept
-cdef bint describe_exchanged(object array, ArrayKind kind, Array *found) except -1
 cdef View read(object array)
 cpdef View view_of(object array)
 cdef View given_layout(View view)
@@ -90,7 +89,7 @@ cdef inline object to_write(object holder):
     if type(holder) is not View:
         return holder
     if (<View>holder).freeze is not None:
-        return deferred((<View>holder).freeze, ((<View>holder).array, (<View>holder).like))
+        return frozen((<View>holder).freeze, (<View>holder).array, (<View>holder).like)
     if (<View>holder).kind.written is not None:
         (<View>holder).kind.written((<View>holder).given)
     return (<View>holder).given

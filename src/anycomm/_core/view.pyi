@@ -21,7 +21,7 @@ class ArrayKind:
         export: Callable[[Any], Any] | None = None,
         written: Callable[[Any], None] | None = None,
         as_strided: Callable[[Any, tuple[int, ...], tuple[int, ...]], Any] | None = None,
-        freeze: Callable[[Any, Any], Any] | None = None,
+        freeze: Callable[[list[Any], list[Any]], list[Any]] | None = None,
         unclaimed: bool = False,
         is_container: bool = False,
     ) -> None: ...

@@ -6,19 +6,18 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uintptr_t
-from libc.string cimport memset
 from posix.mman cimport MADV_HUGEPAGE, madvise
 from span cimport Layout, Span, copy_whole
 
 from anycomm._core cimport buffer
 from anycomm._core.buffer cimport (
-    COMPLEX64, COMPLEX128, DL_CODE, DTYPE_COUNT, ITEMSIZE, UINT8, Buffer, code_of, copy,
-    host_buffer, unsupported,
+    DTYPE_COUNT, ITEMSIZE, UINT8, Buffer, code_of, copy, dlpack_code, host_buffer, unsupported,
 )
 from anycomm._core.dlpack cimport (
     DL_COPIED, DL_CPU, DL_READ_ONLY, DLExchange, DLManaged, DLTensor, DLVersioned,
 )
 from anycomm._core.foreign cimport check_meaning, has_own_interfaces
+from anycomm._core.results cimport resolved
 
 import numpy as np
 
@@ -34,10 +33,8 @@ cdef enum:
     NUMPY_TYPES = 24  # built in; those of ml_dtypes get later numbers
     HUGE_PAGE = 2 << 20
     DL_ROCM = 10
-    DLPACK_KINDS = 16
 
 cdef object CPU = _CPU
-cdef uintptr_t BEYOND_OFFSETS = 1ULL << 36
 cdef tuple DTYPES = ALL_DTYPES
 cdef dict ML_DTYPES = {name: code_of(name) for name in ("bfloat16", *FLOAT8)}
 cdef int[NUMPY_TYPES] NUMPY_CODE
@@ -45,11 +42,6 @@ for _number in range(NUMPY_TYPES):
     NUMPY_CODE[_number] = -1
 for _letter in "?bBhHiIlLqQefdFD":
     NUMPY_CODE[np.dtype(_letter).num] = code_of(np.dtype(_letter).name)
-cdef signed char[DLPACK_KINDS][32] DLPACK_CODE  # by kind and item size
-memset(DLPACK_CODE, -1, sizeof(DLPACK_CODE))
-for _number in range(DTYPE_COUNT):
-    if DL_CODE[_number] >= 0:
-        DLPACK_CODE[DL_CODE[_number]][ITEMSIZE[_number]] = _number
 
 # Caches. Any thread may fill them, under the GIL.
 cdef dict kinds = {}
@@ -147,7 +139,7 @@ cdef class View:
     @property
     def value(self):
         """A new array that has been filled, in its framework's own type."""
-        return self.array if self.freeze is None else self.freeze(self.array, self.like)
+        return self.array if self.freeze is None else resolved(to_write(self))
 
     @property
     def buffer(self):
@@ -200,41 +192,6 @@ cdef bint describe_plain(object array, Array *found) noexcept:
     found.device, found.ordinary = <void *>CPU, True
     found.readonly = is_read_only(<cnp.ndarray>array)
     return True
-
-
-cdef bint describe_exchanged(object array, ArrayKind kind, Array *found) except -1:
-    """The same for a contiguous host array that DLPack's C interface describes with no `export`."""
-    cdef DLTensor tensor
-    if kind.is_lazy is None:
-        return False
-    try:
-        (<DLExchange *>kind.exchange).describe(<void *>array, &tensor)
-    except (BufferError, RuntimeError, ValueError):
-        return False
-    cdef int code = dlpack_code(&tensor), axis
-    cdef uintptr_t address = <uintptr_t>tensor.data + tensor.byte_offset
-    cdef int64_t count = 1
-    if (
-        code < 0 or code in (COMPLEX64, COMPLEX128) or tensor.device_type != DL_CPU
-        or address & (ITEMSIZE[code] - 1) or tensor.ndim > MOST_DIMS
-    ):
-        return False
-    for axis in range(tensor.ndim - 1, -1, -1):
-        if tensor.strides != NULL and tensor.strides[axis] != count and tensor.shape[axis] != 1:
-            return False
-        count *= tensor.shape[axis]
-    found.span = Span(<char *>address, count * ITEMSIZE[code], NULL)
-    found.ndim, found.code, found.dims, found.strides = tensor.ndim, code, tensor.shape, NULL
-    found.device, found.readonly, found.ordinary = <void *>CPU, False, True
-    # An array with no memory gives its offset as its address, and `export` tells that from a low one.
-    return not kind.is_lazy(array) and (address > BEYOND_OFFSETS or has_memory(array, kind))
-
-
-cdef bint has_memory(object array, ArrayKind kind) except -1:
-    try:
-        return kind.export(array) is not None
-    except TypeError:
-        return False
 
 
 cdef View read(object array):
@@ -379,13 +336,6 @@ cdef int read_capsule(View view, object array, bint here) except -1:
         return read_tensor(view, &versioned.tensor)
     view.unflagged = True
     return read_tensor(view, &(<DLManaged *>PyCapsule_GetPointer(capsule, "dltensor")).tensor)
-
-
-cdef inline int dlpack_code(DLTensor *tensor) noexcept:
-    """-1 for a dtype that is not supported."""
-    if tensor.lanes != 1 or tensor.bits & 7 or tensor.code >= DLPACK_KINDS:
-        return -1
-    return DLPACK_CODE[tensor.code][tensor.bits >> 3]
 
 
 cdef int read_tensor(View view, DLTensor *tensor) except -1:

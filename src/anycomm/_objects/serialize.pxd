@@ -35,7 +35,7 @@ cdef class Incoming:
     cdef Buffer owner
     cdef char *start
     cdef list arrays, large, with_grad
-    cdef list immutable  # positions in `arrays`, each with its View
+    cdef bint has_immutable  # and so a Deferred in `arrays`
     cdef object error
 
     cdef int make_arrays(self, Placement placement) except -1

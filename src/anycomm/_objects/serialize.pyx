@@ -11,7 +11,8 @@ from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint64_t
 from libc.string cimport memcmp, memcpy, memset
 
 from anycomm._core.buffer cimport UINT8, Buffer, allocate, host_buffer
-from anycomm._core.view cimport MOST_DIMS, View, empty, prefer_huge_pages, view_of
+from anycomm._core.results cimport resolve_each
+from anycomm._core.view cimport MOST_DIMS, View, empty, prefer_huge_pages, to_write, view_of
 from anycomm._objects.pickling cimport (
     ARRAY, ARRAY_WITH_GRAD, BYTEARRAY, BYTES, INLINE_BYTES, OWN_FRAMEWORK, REPEAT, Packer,
 )
@@ -229,15 +230,13 @@ cdef class Incoming:
                     view = make_buffer(at, role)
                 else:
                     view = make_ndarray(at) if role == REPEAT else placement.make(at)
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError, BufferError) as error:
                 if is_interruption(error):
                     raise
                 self.error, view = error, make_ndarray(at)
             at += sizeof(Entry) + entry.ndim * sizeof(int64_t) + entry.name_bytes
-            if view.freeze is not None:
-                self.immutable = self.immutable or []
-                self.immutable.append((len(self.arrays), view))
-            self.arrays.append(view.array)
+            self.has_immutable |= view.freeze is not None
+            self.arrays.append(view.array if view.freeze is None else to_write(view))
             if role == ARRAY_WITH_GRAD:
                 self.with_grad = self.with_grad or []
                 self.with_grad.append(view)
@@ -261,8 +260,8 @@ cdef class Incoming:
             error, self.error = self.error, None
             error.add_note("The object was received; pass arrays= to rebuild it elsewhere.")
             raise error
-        for position, view in self.immutable or ():
-            self.arrays[position] = view.value
+        if self.has_immutable:
+            self.arrays = resolve_each(self.arrays)
         for view in self.with_grad or ():
             if view.freeze is not None:
                 continue

@@ -101,10 +101,13 @@ class Flow:
 
     def deliver(self, received: Any, specs: Specs) -> None:
         tree, adapter = Tree(received, "x"), self._adapter
-        leaves = tree.leaves.copy()
-        for index, spec in enumerate(Tree(specs, "x").leaves):
-            if isinstance(spec, Spec) and adapter.immutable:
-                leaves[index] = adapter.freeze(leaves[index], None)
-            elif isinstance(spec, Spec) and spec.requires_grad:
-                adapter.require_grad(leaves[index])
-        self.arrived.append(tree.rebuild(leaves) if adapter.immutable else received)
+        tensors = {at: it for at, it in enumerate(Tree(specs, "x").leaves) if isinstance(it, Spec)}
+        if adapter.immutable:
+            made = adapter.freeze([tree.leaves[at] for at in tensors], [None] * len(tensors))
+            frozen = dict(zip(tensors, made, strict=True))
+            received = tree.rebuild([frozen.get(at, it) for at, it in enumerate(tree.leaves)])
+        else:
+            for at, spec in tensors.items():
+                if spec.requires_grad:
+                    adapter.require_grad(tree.leaves[at])
+        self.arrived.append(received)

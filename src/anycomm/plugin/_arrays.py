@@ -33,10 +33,10 @@ class ArrayAdapter(ABC):
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Any:
         """A new, contiguous, writable array. Raises TypeError for a dtype the framework lacks."""
 
-    def freeze(self, array: Any, like: Any) -> Any:
-        """The immutable array for one that `empty` made, which is filled and may be kept.
+    def freeze(self, arrays: list[Any], likes: list[Any]) -> list[Any]:
+        """The immutable arrays for a call's arrays from `empty`, which are filled and may be kept.
 
-        `like` is the argument that it answers, whose shape may differ, or None if there is none.
+        `likes` has the argument that each answers, whose shape may differ, or None if it has none.
         """
         raise NotImplementedError
 

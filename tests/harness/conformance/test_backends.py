@@ -7,7 +7,9 @@ import ranks
 BACKENDS = ",".join(ranks.CPU_BACKENDS)
 
 
-@pytest.mark.parametrize(("backend", "n"), [("mpi", 4), ("shm", 5)])
+@pytest.mark.parametrize(
+    ("backend", "n"), [pytest.param("mpi", 4, marks=pytest.mark.slow), ("shm", 5)]
+)
 def test_the_quick_backends_conform_at_more_ranks(check, backend, n):
     run = check("--backend", backend, "--array", "numpy", "--timeout", "120", mpirun=n)
     assert run.status == 0, run.output

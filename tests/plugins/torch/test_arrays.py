@@ -70,7 +70,7 @@ REFUSED = {
     "meta": lambda: torch.ones(3, device="meta"),
     "dequantize": lambda: torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8),
     "nested": lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
-    "float8_e5m2": lambda: torch.ones(3).to(torch.float8_e5m2),
+    "float4_e2m1fn_x2": lambda: torch.empty(3, dtype=torch.float4_e2m1fn_x2),
     "Wrapper": Wrapper,
     "to_local": lambda: Wrapper(offset=5),
     "no memory": view_of_freed,

@@ -5,10 +5,11 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from anycomm import _arrays, _introspect
+from anycomm._core.view import new_array
 from anycomm._device import Device
 from anycomm._dtypes import DTYPES, FLOAT8, numpy_dtype
 from anycomm.harness.conformance import _data
@@ -32,9 +33,18 @@ class CaseState:
 
 
 @cache
-def dtypes_of(framework: str, device: Device, among: tuple[str, ...] = DTYPES) -> tuple[str, ...]:
+def _has_float8(framework: str, device: Device, dtype: str) -> bool:
+    try:
+        new_array(_arrays.adapter_named(framework), (1,), dtype, device)
+    except Exception:  # an adapter that knows nothing of float8 may fail in any way
+        return False
+    return True
+
+
+@cache
+def dtypes_of(framework: str, device: Device) -> tuple[str, ...]:
     found = []
-    for dtype in among:
+    for dtype in DTYPES:
         with contextlib.suppress(TypeError):
             _arrays.adapter_named(framework).empty((1,), dtype, device)
             found.append(dtype)
@@ -101,7 +111,7 @@ class Context:
 
     @property
     def float8_dtypes(self) -> tuple[str, ...]:
-        return dtypes_of(self.framework, self.comm.device, FLOAT8)
+        return tuple(filter(partial(_has_float8, self.framework, self.comm.device), FLOAT8))
 
     @property
     def immutable(self) -> bool:
