@@ -48,6 +48,7 @@ typedef struct {
 typedef struct {
     char *x, *out;
     int willing; /* they are contiguous and, on rank 0, single copies are its choice */
+    size_t taken; /* private: this process's pieces of a broadcast to that rank */
 } Addresses;
 
 /* What a rank publishes in one round of a collective. collectives.c says who writes `large`. */
@@ -58,6 +59,7 @@ typedef struct {
         char small[CELL_BYTES];
         Addresses addresses;
     };
+    APART _Atomic size_t claimed; /* pieces of a broadcast, by this rank and by the root */
     APART char large[SLOT_BYTES];
 } Slot;
 

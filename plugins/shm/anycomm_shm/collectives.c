@@ -11,6 +11,7 @@
 #include "reduce.h"
 
 #define SINGLE_COPY_STEP (16 << 20)
+#define CLAIM_BYTES (512 << 10)
 #define ROUND_BYTES (128 << 10) /* for each rank: few enough to stay in its own cache */
 #define PIPELINE_BYTES (32 << 10)
 /* Past this many bytes read from all peers, it is quicker for each rank to reduce only a share. */
@@ -113,7 +114,9 @@ static void fill(Channel *channel, Slot *slot) {
     if (now->phase == ADDRESSES) {
         int willing =
             !x->layout && !out->layout && (!now->choice || prefers_single_copy(now->choice));
-        slot->addresses = (Addresses){x->data, out->data, willing};
+        slot->addresses = (Addresses){x->data, out->data, willing, 0};
+        if (now->call.op == OP_BROADCAST)
+            atomic_store_explicit(&slot->claimed, 0, memory_order_relaxed);
     }
     if (now->phase != PIECE) return;
     now->piece = next_piece(channel);
@@ -170,11 +173,26 @@ static void reduce_slots(Channel *channel, const Span *out, size_t to, size_t fr
     }
 }
 
-/* The bytes at the end of a row that its sender copies, so that no rank has all the work. */
-static size_t pushed_bytes(Channel *channel) {
+/* One step of a broadcast in single copies. A receiver takes pieces from the front and the root
+   from the back, until they meet, so neither waits long for the other, whatever their speeds. */
+static void broadcast_directly(Channel *channel) {
     Collective *now = &channel->now;
-    if (now->call.op == OP_GATHER) return now->nbytes;
-    return now->call.op == OP_BROADCAST ? now->nbytes / (size_t)channel->size & ~(size_t)63 : 0;
+    size_t size = (size_t)channel->size, nbytes = now->nbytes;
+    size_t each = smaller(whole_lines((nbytes + size - 1) / size), CLAIM_BYTES);
+    size_t pieces = (nbytes + each - 1) / each;
+    int is_root = channel->rank == now->from, copied = 0;
+    for (int step = is_root; step < (is_root ? channel->size : 1); step++) {
+        int receiver = peer_at(channel, step), peer = is_root ? receiver : now->from;
+        if (atomic_fetch_add(&slot_of(channel, receiver, channel->round)->claimed, 1) >= pieces)
+            continue;
+        size_t taken = channel->addresses[receiver].taken++;
+        size_t at = (is_root ? pieces - 1 - taken : taken) * each;
+        char *from = channel->addresses[now->from].x + at;
+        char *to = channel->addresses[receiver].out + at;
+        copied |= copy_remote(channel, peer, is_root ? from : to, is_root ? to : from,
+                              smaller(each, nbytes - at), is_root);
+    }
+    now->piece = copied ? 0 : nbytes;
 }
 
 /* One step of a reduce whose root fetches its peers' inputs, into its own slot, which is idle. */
@@ -199,18 +217,18 @@ static void reduce_directly(Channel *channel) {
 static void copy_directly(Channel *channel) {
     Collective *now = &channel->now;
     int rank = channel->rank;
-    size_t pushed = pushed_bytes(channel), pulled = now->nbytes - pushed, at = now->offset;
+    int pushes = now->call.op == OP_GATHER; /* or its root would have all the work */
+    size_t at = now->offset;
     now->piece = smaller(now->nbytes - at, SINGLE_COPY_STEP);
     for (int step = 1; step < channel->size && !channel->base.error; step++) {
         int peer = peer_at(channel, step);
         Addresses *theirs = &channel->addresses[peer];
-        if (among(now->from, peer) && among(now->to, rank) && at < pulled)
+        if (among(now->from, peer) && among(now->to, rank) && !pushes)
             copy_remote(channel, peer, now->call.out.data + result_at(now, peer) + at,
-                        theirs->x + input_at(now, rank) + at, smaller(pulled - at, now->piece), 0);
-        if (among(now->from, rank) && among(now->to, peer) && at < pushed)
-            copy_remote(channel, peer, now->call.x.data + input_at(now, peer) + pulled + at,
-                        theirs->out + result_at(now, rank) + pulled + at,
-                        smaller(pushed - at, now->piece), 1);
+                        theirs->x + input_at(now, rank) + at, now->piece, 0);
+        if (among(now->from, rank) && among(now->to, peer) && pushes)
+            copy_remote(channel, peer, now->call.x.data + input_at(now, peer) + at,
+                        theirs->out + result_at(now, rank) + at, now->piece, 1);
     }
     copy_own(channel);
 }
@@ -288,7 +306,8 @@ int collective_poll(void *subject) {
     int state = POLL_IDLE;
     if (now->phase == FINISHED || channel->base.error || channel->base.differs) return POLL_DONE;
     if (now->phase == COPYING) {
-        (now->reducing ? reduce_directly : copy_directly)(channel);
+        if (now->call.op == OP_BROADCAST) broadcast_directly(channel);
+        else (now->reducing ? reduce_directly : copy_directly)(channel);
         now->offset += now->piece;
         if (now->offset == now->nbytes) now->phase = LAST_ROUND;
         return POLL_MOVED;
