@@ -215,13 +215,17 @@ def failing():
     with anycomm.init("shm") as comm:
         well, failed = comm.split(comm.rank == 2), comm.split(comm.rank == 1)
         if comm.rank == 2:
+            failed.recv(0, 0)
             failed.abort("a reason")
         elif comm.rank == 0:
             works = [well.irecv(0, 1), failed.irecv(0, 1)]
+            well.barrier()
+            failed.isend(0, 1)  # now that nobody is starting a call
             found["other"] = error_of(lambda: wait_any(works))
             well.barrier()
             assert works[0].wait() == 7
         else:
+            well.barrier()
             well.barrier()
             well.send(7, 0)
         well.close()

@@ -121,7 +121,7 @@ class NestedCall:
         if isinstance(nest, Call | Scalar):
             nest.verify([result] if self._op.name == "sendrecv" else result)
             return
-        problem = f"a {type(nest).__name__} came back as {result!r:.100}"
+        problem = f"a {type(nest).__name__} came back as a {type(result).__name__}"
         if not self._ctx.expect(type(result) is type(nest), problem) or nest is None:
             return
         keys = list(nest) if isinstance(nest, Mapping) else list(range(len(nest)))
