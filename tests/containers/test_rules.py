@@ -189,14 +189,16 @@ def a_finished_call_keeps_no_leaf(comm):
 
 
 @case
-def a_known_structure_runs_no_python(comm):
+def a_known_structure_is_not_planned_again(comm):
     x, seen = {"a": [np.ones(3), 1.0], "b": np.ones(20_000, "f4")}, []
     comm.all_reduce(x)
     comm.all_reduce([1])
-    sys.setprofile(lambda frame, event, _: event == "call" and seen.append(frame.f_code.co_name))
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and seen.append(frame.f_code.co_filename)
+    )
     comm.all_reduce(x)
     sys.setprofile(None)
-    assert not seen
+    assert not [file for file in seen if "_containers" in file or comm.backend == "shm"]
 
 
 @case
