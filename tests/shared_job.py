@@ -5,6 +5,13 @@ import traceback
 import pytest
 
 import anycomm
+import ranks
+
+SHM_THEN_SLOW = [
+    name if name == "shm" else pytest.param(name, marks=pytest.mark.slow)
+    for name in ranks.CPU_BACKENDS
+]
+"""The backends for cases that hardly depend on one: only `shm` runs every time."""
 
 
 class Cases(dict):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ranks
-from shared_job import Cases, assert_passed
+from shared_job import SHM_THEN_SLOW, Cases, assert_passed
 
 case = Cases()
 
@@ -191,10 +191,7 @@ def run_cases(backend):
 
 
 # The checks come before the backend, and the conformance suite runs the main ones on each.
-SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ranks.CPU_BACKENDS if name != "shm"]
-
-
-@pytest.fixture(scope="module", params=["shm", *SLOW])
+@pytest.fixture(scope="module", params=SHM_THEN_SLOW)
 def failures(request):
     return ranks.values(run_cases, 2, request.param, deadline=300)
 

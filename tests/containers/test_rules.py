@@ -17,7 +17,7 @@ import anycomm
 import ranks
 from anycomm import _outline
 from anycomm._control.protocol import RANK_LIMIT
-from shared_job import Cases, assert_passed
+from shared_job import SHM_THEN_SLOW, Cases, assert_passed
 
 case = Cases()
 Point = collections.namedtuple("Point", "x y")
@@ -241,10 +241,7 @@ def run_cases(backend):
     return case.run(backend)
 
 
-SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ranks.CPU_BACKENDS if name != "shm"]
-
-
-@pytest.fixture(scope="module", params=["shm", *SLOW])
+@pytest.fixture(scope="module", params=SHM_THEN_SLOW)
 def failures(request):
     return ranks.values(run_cases, 2, request.param, deadline=300)
 

@@ -13,7 +13,7 @@ import launched
 import ranks
 from anycomm import wait_any
 from hosts import cluster
-from shared_job import Cases, assert_passed
+from shared_job import SHM_THEN_SLOW, Cases, assert_passed
 
 case = Cases()
 
@@ -177,10 +177,7 @@ def run_cases(backend):
     return case.run(backend)
 
 
-SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ranks.CPU_BACKENDS if name != "shm"]
-
-
-@pytest.fixture(scope="module", params=["shm", *SLOW])
+@pytest.fixture(scope="module", params=SHM_THEN_SLOW)
 def failures(request):
     return ranks.values(run_cases, 3, request.param, deadline=300)
 

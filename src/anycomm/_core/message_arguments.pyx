@@ -94,7 +94,7 @@ cdef bint has_container(tuple pairs) except -1:
     return False
 
 
-cdef list items_of(Operation op, tuple pairs, int size):
+cdef list named_pairs(Operation op, tuple pairs, int size):
     """One argument of an exchange, for `container_messages`."""
     cdef list names = SENDS if op.sending else RECVS
     peers = [peer_in(pair, op, index, size) for index, pair in enumerate(pairs)]
@@ -124,7 +124,8 @@ cdef int add_pairs(
 cdef Messages prepare_exchange(Executor executor, sends, recvs, bint blocking):
     cdef tuple outward = pairs_in(sends, "sends"), inward = pairs_in(recvs, "recvs")
     if has_container(outward) or has_container(inward):
-        items = items_of(SEND, outward, executor.size) + items_of(RECV, inward, executor.size)
+        items = named_pairs(SEND, outward, executor.size)
+        items += named_pairs(RECV, inward, executor.size)
         return executor.container_messages(executor, items, blocking, True)
     cdef int count = len(outward) + len(inward), index
     cdef Array[8] few
