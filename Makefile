@@ -5,7 +5,8 @@ WORKERS ?= 3
 ARGS ?=
 
 COMPILED := $(wildcard include/* $(foreach end,pyx pxd h,src/*/*/*.$(end) plugins/*/*/*.$(end)) \
-	plugins/*/*/[!_]*.c plugins/*/*/_arrays.py)
+	plugins/*/*/[!_]*.c plugins/*/*/_arrays.py \
+	$(addprefix plugins/torch/*/_distributed/,tensors.pyx calls.py group.py plans.py work.py))
 BUILD_TOOLS := "setuptools>=77" "Cython>=3.0.11"
 DEV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 DEMO := PATH="$(CURDIR)/.venv-demo/bin:$$PATH"
@@ -48,7 +49,8 @@ bench-cluster: setup ## measure the targets between hosts, in network namespaces
 
 clean: ## remove the environments and all that was built
 	rm -rf .venv .venv-cuda .venv-demo .venv-mpich build dist *.egg-info
-	rm -f src/*/*/*.c src/*/*/*.so plugins/*/*/_*.c plugins/*/*/*.so
+	rm -f src/*/*/*.c src/*/*/*.so plugins/*/*/_*.c plugins/*/*/*.so plugins/*/*/*/*.c \
+		plugins/*/*/*/*.so
 
 # Open MPI and MPICH can't share an environment. Each one imports the checkout.
 .venv/installed: requirements-dev.txt

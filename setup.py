@@ -54,6 +54,7 @@ class Compile(build_ext):
 
 SHM = "plugins/shm/anycomm_shm"
 NCCL = "plugins/nccl/anycomm_nccl"
+TORCH = "plugins/torch/anycomm_torch/_distributed"
 ADAPTERS = sorted(glob("plugins/*/*/_arrays.py"))
 KERNELS = "src/anycomm/_core/kernels.pyx"
 EXTENSIONS = [
@@ -66,6 +67,9 @@ EXTENSIONS = [
     extension(f"{NCCL}/_calls.pyx"),
     # Plain Python, compiled because the adapters run for every array of every call.
     *map(extension, ADAPTERS),
+    extension(f"{TORCH}/tensors.pyx"),
+    # Plain Python too, compiled for speed and so that torch.compile doesn't trace into it.
+    *(extension(f"{TORCH}/{name}.py") for name in ("calls", "group", "plans", "work")),
 ]
 
 setup(

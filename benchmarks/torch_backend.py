@@ -1,127 +1,134 @@
 """torch.distributed on the "anycomm" backend against Gloo, on two ranks of this host.
 
-    python benchmarks/torch_backend.py [--rounds 21] [--seconds 0.1]
+    python benchmarks/torch_backend.py [--only all_reduce,ddp_step] [--bytes 8,1024] [--rounds 11]
 
-Each round times one block of calls on each backend, in alternating order. A block's time is the
-slower rank's, and the speed-up is the median of the rounds' ratios, with its 95% interval.
+Each backend has two processes of its own, so that Gloo's never load anycomm. A round times one
+block of calls on each, in rotating order. A block's time is the slower rank's, and the speed-up is
+the median of the rounds' ratios, with its 95% interval. The first results must agree. A training
+step also runs on torch's "fake" backend, which moves nothing: the rest of its time is
+communication. It exits with 1 if a target is missed.
 """
 
 import argparse
-import os
+import math
+import multiprocessing
 import sys
 import tempfile
-import time
-from collections.abc import Callable
-from functools import partial
+from importlib.metadata import version
 from typing import Any
 
-from anycomm._launch import spawn
 from anycomm.harness.statistics import median, paired_ratio
 
-RANKS = 2
-Call = Callable[[], object]
+SIZED = """
+all_reduce all_reduce_async all_reduce_future all_reduce_bitwise all_reduce_transposed
+all_reduce_sparse all_reduce_coalesced all_reduce_functional broadcast reduce all_gather
+all_gather_single all_gather_object gather scatter reduce_scatter reduce_scatter_single all_to_all
+all_to_all_single all_to_all_uneven round_trip round_trip_tagged round_trip_any_source
+batch_isend_irecv
+""".split()  # noqa: SIM905
+STEPS = ["ddp_step", "fsdp2_step", "tensor_parallel_step"]
+NAMES = [*SIZED, "barrier", "monitored_barrier", "new_group", *STEPS]
+TARGETS = {("all_reduce", 8): 100}
+"""Any other row's is 1."""
+LINE = "{:24}{:>10}{:>13}{:>12}{:>10}{:>18}  {}".format
 
 
-def all_reduce(nbytes: int, group: Any) -> Call:
-    import torch
-    import torch.distributed as dist
+def be_a_rank(*arguments: Any) -> None:
+    from _torch_backend.rank import serve
 
-    x = torch.ones(nbytes // 4)
-    dist.all_reduce(x, group=group)
-    if not (x == RANKS).all():
-        raise AssertionError(f"all_reduce is wrong on {dist.get_backend(group)}")
-    return partial(dist.all_reduce, x.zero_(), group=group)
+    serve(*arguments)
 
 
-def ddp_step(group: Any) -> Call:
-    """A step of SGD on a perceptron with 8 MiB of weights, and 32 samples a rank."""
-    import torch
-    from torch import nn
+class Job:
+    def __init__(self, backend: str, folder: str) -> None:
+        context, self._pipes, self._ranks = multiprocessing.get_context("spawn"), [], []
+        for rank in range(2):
+            ours, theirs = context.Pipe()
+            arguments = theirs, backend, f"{folder}/{backend}", rank
+            self._ranks.append(context.Process(target=be_a_rank, args=arguments, daemon=True))
+            self._ranks[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
 
-    layers = [layer for _ in range(8) for layer in (nn.Linear(512, 512), nn.Tanh())]
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), process_group=group)
-    optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(32, 512)
+    def ask(self, request: object) -> list[float]:
+        for pipe in self._pipes:
+            pipe.send(request)
+        return [pipe.recv() for pipe in self._pipes]
 
-    def step() -> None:
-        optimizer.zero_grad()
-        model(x).square().mean().backward()
-        optimizer.step()
+    def block(self, count: int) -> float:
+        """The seconds that a call takes on the slower rank."""
+        return max(self.ask(count))
 
-    return step
-
-
-CASES: list[tuple[str, Callable[[Any], Call], str]] = [
-    ("all_reduce, 8 B", partial(all_reduce, 8), "20x"),
-    ("all_reduce, 16 MiB", partial(all_reduce, 16 << 20), "2x"),
-    ("DDP step", ddp_step, "none"),
-]
-
-
-def block(call: Call, count: int) -> float:
-    """The seconds that a call takes on the slower rank."""
-    import torch
-    import torch.distributed as dist
-
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    elapsed = torch.tensor([time.perf_counter() - start], dtype=torch.float64)
-    dist.all_reduce(elapsed, dist.ReduceOp.MAX)
-    return float(elapsed) / count
+    def close(self) -> None:
+        for pipe in self._pipes:
+            pipe.send(None)
+        for rank in self._ranks:
+            rank.join()
 
 
-def measure(calls: list[Call], rounds: int, seconds: float) -> list[list[float]]:
-    for call in calls:
-        block(call, 3)  # warms up; DDP rebuilds its buckets in the second step
-    counts = [max(1, round(seconds / block(call, 5))) for call in calls]
-    times: list[list[float]] = [[], []]
+def measure(jobs: list[Job], rounds: int, seconds: float) -> list[list[float]]:
+    for job in jobs:
+        job.block(2)  # warms up; DDP rebuilds its buckets in the second step
+    counts = [max(1, round(seconds / job.block(3))) for job in jobs]
+    times: list[list[float]] = [[] for _ in jobs]
     for index in range(rounds):
-        for side in (index % 2, 1 - index % 2):
-            times[side].append(block(calls[side], counts[side]))
+        for turn in range(len(jobs)):
+            side = (index + turn) % len(jobs)
+            times[side].append(jobs[side].block(counts[side]))
     return times
 
 
-def be_a_rank(options: argparse.Namespace) -> None:
-    import torch
-    import torch.distributed as dist
-
-    import anycomm_torch
-
-    torch.set_num_threads(1)  # as torchrun does
-    anycomm_torch.register()
-    rank = int(os.environ["RANK"])
-    dist.init_process_group("anycomm", f"file://{options.store}", rank=rank, world_size=RANKS)
-    groups = dist.group.WORLD, dist.new_group(backend="gloo")
-    row = "{:20}{:>14}{:>14}{:>10}{:>18}{:>8}".format
-    lines = [row("", "anycomm, us", "Gloo, us", "speed-up", "95% interval", "target")]
-    for name, make, target in CASES:
-        ours, gloo = measure([make(group) for group in groups], options.rounds, options.seconds)
-        ratio = paired_ratio(gloo, ours)
-        interval = "{:.2f} to {:.2f}".format(*ratio.interval) if ratio.interval else "too few"
-        figures = f"{median(ours) * 1e6:.1f}", f"{median(gloo) * 1e6:.1f}", f"{ratio.value:.2f}x"
-        lines.append(row(name, *figures, interval, target))
-    dist.destroy_process_group()
-    if rank == 0:
-        print(
-            f"torch {torch.__version__}, {RANKS} ranks, {options.rounds} rounds", *lines, sep="\n"
-        )
+def row(jobs: list[Job], name: str, nbytes: int, options: argparse.Namespace) -> bool:
+    """Print it. Returns whether it meets its target."""
+    ours, gloo, *_ = [job.ask((name, nbytes)) for job in jobs]
+    if not all(math.isclose(a, b, rel_tol=1e-4) for a, b in zip(ours, gloo, strict=True)):
+        raise AssertionError(f"{name} of {nbytes} B gave {ours} on anycomm and {gloo} on Gloo")
+    ours, gloo, *fake = measure(jobs, options.rounds, options.seconds)
+    ratio, target, notes = paired_ratio(gloo, ours), TARGETS.get((name, nbytes), 1), []
+    if fake:
+        shares = [1 - paired_ratio(fake[0], times).value for times in (ours, gloo)]
+        notes.append("communication is {:.0%} of it, and {:.0%} on Gloo".format(*shares))
+    if ratio.value < target:
+        notes.append(f"MISSED {target}x")
+    interval = "{:.2f} to {:.2f}".format(*ratio.interval) if ratio.interval else "too few"
+    figures = f"{median(ours) * 1e6:.1f}", f"{median(gloo) * 1e6:.1f}", f"{ratio.value:.2f}x"
+    print(LINE(name, nbytes or "", *figures, interval, "; ".join(notes)), flush=True)
+    return ratio.value >= target
 
 
-def main() -> int:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=21, help="pairs of blocks in each row")
-    parser.add_argument("--seconds", type=float, default=0.1, help="the length of a block")
-    parser.add_argument("--store", help=argparse.SUPPRESS)
+    parser.add_argument("--only", type=lambda text: text.split(","), default=NAMES)
+    parser.add_argument(
+        "--bytes",
+        type=lambda text: [int(size) for size in text.split(",")],
+        default=[8 << 3 * step for step in range(8)],
+        help="of a rank's largest tensor, or list of them",
+    )
+    parser.add_argument("--rounds", type=int, default=11, help="sets of blocks in each row")
+    parser.add_argument("--seconds", type=float, default=0.05, help="the length of a block")
     options = parser.parse_args()
     if options.rounds < 1 or not 0 < options.seconds < 3600:
         parser.error("--rounds must be at least 1, and --seconds between 0 and 3600")
-    if options.store:
-        be_a_rank(options)
-        return 0
+    if unknown := set(options.only) - set(NAMES):
+        parser.error(f"--only takes {', '.join(NAMES)}; got {', '.join(sorted(unknown))}")
+    if any(size < 8 or size & (size - 1) for size in options.bytes):
+        parser.error("--bytes takes powers of two, from 8")
+    return options
+
+
+def main() -> int:
+    options, met = parse(), True
+    print(f"torch {version('torch')}, 2 ranks, {options.rounds} rounds")
+    print(LINE("", "bytes", "anycomm, us", "Gloo, us", "speed-up", "95% interval", ""))
     with tempfile.TemporaryDirectory() as folder:
-        argv = [sys.executable, *sys.argv, "--store", f"{folder}/store"]
-        return spawn.run(argv, RANKS, mpi=False, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+        jobs = [Job(backend, folder) for backend in ("anycomm", "gloo", "fake")]
+        for name in options.only:
+            for nbytes in options.bytes if name in SIZED else [0]:
+                met &= row(jobs if name in STEPS else jobs[:2], name, nbytes, options)
+        for job in jobs:
+            job.close()
+    return 0 if met else 1
 
 
 if __name__ == "__main__":

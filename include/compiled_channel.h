@@ -24,7 +24,7 @@ enum {
     OP_REDUCE_SCATTER
 };
 enum { I8 = 1, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 };
-enum { SUM, PROD, MIN, MAX, AVG };
+enum { SUM, PROD, MIN, MAX, AVG, BAND, BOR, BXOR };
 
 /* A span that this rank lacks has no bytes. A broadcast's root has `x`, and the others `out`. */
 typedef struct {

@@ -50,6 +50,16 @@ COMBINE(combine_u64, uint64_t, uint64_t)
 COMBINE(combine_f32, float, float)
 COMBINE(combine_f64, double, double)
 
+VECTORISED static void combine_bits(void *to, const void *x, const void *y, size_t count, int how) {
+    uint8_t *out = to;
+    const uint8_t *a = x, *b = y;
+    switch (how) {
+    case BAND: EACH(a[i] & b[i]);
+    case BOR: EACH(a[i] | b[i]);
+    default: EACH(a[i] ^ b[i]);
+    }
+}
+
 static void (*const COMBINERS[])(void *, const void *, const void *, size_t, int) = {
     [I8] = combine_i8,   [I16] = combine_i16, [I32] = combine_i32, [I64] = combine_i64,
     [U8] = combine_u8,   [U16] = combine_u16, [U32] = combine_u32, [U64] = combine_u64,
@@ -209,7 +219,7 @@ static void reduce_halves(char *out, const char **sources, int count, size_t nby
     }
 }
 
-/* `out` may be one of the sources, of which there are at least two. */
+/* `out` may be one of the sources, of which there are at least two. Bitwise ones take U8. */
 static void reduce(char *out, const char **sources, int count, size_t nbytes, int dtype, int how) {
     if (dtype == F16 || dtype == BF16) {
         reduce_halves(out, sources, count, nbytes, dtype, how);
@@ -221,7 +231,8 @@ static void reduce(char *out, const char **sources, int count, size_t nbytes, in
         const char *so_far = sources[0] + at;
         for (int source = 1; source < count; source++) {
             char *to = source == count - 1 ? out + at : partial;
-            COMBINERS[dtype](to, so_far, sources[source] + at, length, how);
+            (how >= BAND ? combine_bits : COMBINERS[dtype])(to, so_far, sources[source] + at,
+                                                            length, how);
             so_far = to;
         }
         if (how == AVG) divide(out + at, length, dtype, count);

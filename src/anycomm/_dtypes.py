@@ -1,5 +1,6 @@
 """The dtypes and reductions that every backend takes."""
 
+from enum import StrEnum
 from functools import cache
 from importlib import import_module
 from typing import Any, Literal, get_args
@@ -41,6 +42,18 @@ ITEMSIZE = dict(zip(DTYPES, (1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16), stri
 ITEMSIZE |= dict.fromkeys(FLOAT8, 1)
 Reduction = Literal["sum", "prod", "min", "max", "avg"]
 REDUCTIONS: tuple[Reduction, ...] = get_args(Reduction)
+
+
+class Bitwise(StrEnum):
+    """Reductions that only an embedded communicator makes, so no outside backend is asked."""
+
+    AND = "band"
+    OR = "bor"
+    XOR = "bxor"
+
+
+# A reduction's position here is its code.
+ALL_REDUCTIONS: tuple[str, ...] = (*REDUCTIONS, *(each.value for each in Bitwise))
 
 
 @cache

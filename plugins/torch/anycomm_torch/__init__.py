@@ -1,5 +1,6 @@
 """PyTorch for anycomm: its tensors, Gloo and NCCL, its groups, and anycomm as its backend."""
 
+import os
 import sys
 
 from anycomm.plugin import (
@@ -19,14 +20,21 @@ __all__ = ["register"]
 
 
 def register() -> None:
-    """Make `"anycomm"` a backend of `torch.distributed`, for CPU tensors."""
+    """Make `"anycomm"` a backend of `torch.distributed`."""
     if reason := gloo_unavailable():
         raise BackendUnavailableError(reason)
-    import torch.distributed as dist
+    from anycomm_torch._distributed import registration
 
-    from anycomm_torch._distributed.start import create
+    registration.register()
 
-    dist.Backend.register_backend("anycomm", create, devices=["cpu"])
+
+def _replace_gloo(torch: object) -> None:
+    if (value := os.environ.get("ANYCOMM_REPLACE_GLOO", "1")) != "1":
+        raise ValueError(f"ANYCOMM_REPLACE_GLOO is 1 or 0; got {value!r}")
+    if not gloo_unavailable():  # else there is nothing to replace
+        from anycomm_torch._distributed import registration
+
+        registration.replace_gloo()
 
 
 def _load_arrays() -> ArrayAdapter:
@@ -81,3 +89,9 @@ def anycomm_rendezvous(launch: Launch) -> Broadcast | None:
     from anycomm_torch._rendezvous import store_broadcast
 
     return store_broadcast(launch)
+
+
+if os.environ.get("ANYCOMM_REPLACE_GLOO", "") not in ("", "0"):
+    import wrapt
+
+    wrapt.register_post_import_hook(_replace_gloo, "torch")

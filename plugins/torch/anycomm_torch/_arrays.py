@@ -28,6 +28,10 @@ _data_ptr, _is_neg = torch.Tensor.data_ptr, torch.Tensor.is_neg
 _BEYOND_OFFSETS = 1 << 36
 
 
+def is_in_memory(tensor: Any, address: int) -> bool:
+    return bool(address > _BEYOND_OFFSETS or address > 8 * tensor.storage_offset())
+
+
 def tensor_of(buffer: Buffer, dtype: str = "uint8") -> Any:
     """A 1-d tensor on the memory of a buffer that is not empty."""
     if buffer.device == "cpu":
@@ -85,10 +89,7 @@ class TorchArrays(CudaArrays):
         try:  # fast path: the fewest calls that show that the tensor is ordinary
             if (
                 array.dtype in _REAL
-                and (
-                    (address := _data_ptr(array)) > _BEYOND_OFFSETS
-                    or address > 8 * array.storage_offset()
-                )
+                and is_in_memory(array, _data_ptr(array))
                 and not (array.is_nested or _is_neg(array))
             ):
                 return array.detach() if array.requires_grad else array

@@ -16,6 +16,7 @@ from anycomm.plugin._backend import Stepping
 SMALL_BYTES = 16 << 10
 
 _UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+_UFUNCS |= {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
 
 Kernel = Callable[[NDArray[Any], NDArray[Any]], object]
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from anycomm._cli.common import UsageError
-from anycomm._launch import spawn
+from anycomm._launch import replace_gloo, spawn
 from anycomm.plugin._registry import registry
 
 
@@ -26,6 +26,10 @@ def run(
     module: Annotated[
         bool, typer.Option("-m", "--module", help="SCRIPT is a module, as in python -m.")
     ] = False,
+    replace: Annotated[
+        bool,
+        typer.Option("--replace-gloo", help="A torch program that asks for gloo gets anycomm."),
+    ] = False,
 ) -> None:
     """Start ranks on this host, through mpirun if the backend needs it."""
     if n < 1:
@@ -34,6 +38,8 @@ def run(
     mpi = bool(name or backend is not None) and registry().backend(name or "").needs_mpirun
     argv = [sys.executable, "-m", *command] if module else _program(command)
     env = {"ANYCOMM_BACKEND": name} if name else {}
+    if replace or replace_gloo.is_asked_for():
+        env |= replace_gloo.variables()
     try:
         status = spawn.run(argv, n, mpi=mpi, env=env, name_failure=True)
     except OSError as error:

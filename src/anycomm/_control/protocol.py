@@ -30,7 +30,7 @@ Outgoing = Mapping[str, object]
 
 T = TypeVar("T")
 
-VERSION = 4
+VERSION = 5
 
 # The most bytes in a frame: from a peer that has proved nothing, from a rank, and to a rank.
 HANDSHAKE_LIMIT = 512
@@ -183,6 +183,7 @@ class Timeout(TypedDict):
     wait: Wait
     seconds: float
     may_leave: NotRequired[bool]  # it is in `close`, and needs nothing more of the other ranks
+    goes_on: NotRequired[bool]  # only this wait has ended, so the answer is a Late
 
 
 class Closing(TypedDict):
@@ -277,6 +278,14 @@ class Gathered(TypedDict):
     group: int
     values: list[str]
     index: list[int]
+
+
+class Late(TypedDict):
+    """What the fault of a timeout would be. Nothing is broken."""
+
+    t: Literal["late"]
+    group: int
+    fault: tuple[str, list[int], str, bool]
 
 
 class Verified(TypedDict):

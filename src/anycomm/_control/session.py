@@ -306,11 +306,15 @@ class Session:
             absent = [peer for peer in group.members if peer not in group.closed]
             self._send([rank], protocol.Closed(t="closed", group=group.id, absent=absent))
             return
-        group.failing = True
+        group.failing = not message.get("goes_on")
 
-        def diagnose(answers: dict[int, Answer]) -> Fault:
+        def diagnose(answers: dict[int, Answer]) -> Fault | None:
             stall = diagnosis.Stall(answers, self._statuses, self._awaited)
-            return stall.fault(rank, message, group.members)
+            fault = stall.fault(rank, message, group.members)
+            if not message.get("goes_on"):
+                return fault
+            self._send([rank], protocol.Late(t="late", group=group.id, fault=fault))
+            return None
 
         question = protocol.StateQuery(t="state", query=next(self._numbers))
         self._query(self._present, question, diagnose)

@@ -21,7 +21,9 @@ import operator
 import numpy as np
 
 from anycomm._device import CPU as _CPU
-from anycomm._dtypes import ALL_DTYPES as DTYPES, FLOAT8, REDUCTIONS, reductions_of
+from anycomm._dtypes import (
+    ALL_DTYPES as DTYPES, ALL_REDUCTIONS, FLOAT8, REDUCTIONS, Bitwise, reductions_of,
+)
 from anycomm._errors import is_interruption
 
 cnp.import_array()
@@ -66,6 +68,8 @@ cdef int rank_of(object rank, object name, int size) except -1:
 cdef int reduction_of(object op, int code) except -1:
     found = 0 if op is SUM else REDUCTION_CODES.get(op) if isinstance(op, str) else None
     if found is None:
+        if type(op) is Bitwise:
+            return ALL_REDUCTIONS.index(op)
         kind = ValueError if isinstance(op, str) else TypeError
         raise kind(f"op is one of {', '.join(map(repr, REDUCTIONS))}; got {op!r}")
     cdef int reduction = found

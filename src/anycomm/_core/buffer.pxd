@@ -21,7 +21,7 @@ cdef enum:
     FIRST_FLOAT8 = 15
     DTYPE_COUNT = 24
 
-# Positions in REDUCTIONS.
+# Positions in ALL_REDUCTIONS.
 cdef enum:
     SUM, PROD, MIN, MAX, AVG
 

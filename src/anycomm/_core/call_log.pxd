@@ -27,6 +27,7 @@ cdef class Call:
     cdef readonly int64_t lane
     cdef readonly object refusal
     cdef readonly object contents  # of a container: it has an `outline`, and a summary as its text
+    cdef str label                 # if set, its text: another library's call that it stands for
 
 
 @cython.final

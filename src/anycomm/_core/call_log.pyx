@@ -11,7 +11,7 @@ from anycomm._core.view cimport INLINE_DIMS
 
 import os
 
-from anycomm._dtypes import ALL_DTYPES, REDUCTIONS
+from anycomm._dtypes import ALL_DTYPES, ALL_REDUCTIONS
 
 cdef extern from "Python.h":
     ctypedef struct PyFrameObject:
@@ -29,8 +29,10 @@ cdef enum:
 
 # A call's site is the innermost frame outside these modules.
 cdef tuple WRAPPERS = (
-    "anycomm._", "anycomm.pipeline", "anycomm_", "torch.distributed.", "contextlib"
+    "anycomm._", "anycomm.pipeline", "anycomm_", "torch.", "contextlib", "typing_extensions.",
+    "warnings.", "_py_warnings.",
 )
+cdef str GENERATED = "<eval_with_key>"  # the file of a graph that torch has compiled
 
 # Calling threads write these and the monitor thread reads them, all under the GIL.
 cdef list history = [None] * HISTORY
@@ -64,12 +66,12 @@ cdef class Call:
             dims = "..." if self.ndim < 0 else ", ".join(map(str, shape))
             arguments.append(f"{ALL_DTYPES[self.code]}[{dims}]")
         if self.reduction >= 0:
-            arguments.append(f"op={REDUCTIONS[self.reduction]}")
+            arguments.append(f"op={ALL_REDUCTIONS[self.reduction]}")
         if self.root >= 0:
             arguments.append(f"root={members[self.root]}")
         if self.peer >= 0 and self.op is not PROBE:
             arguments.append(f"{'dst' if self.sending else 'src'}={members[self.peer]}")
-        text = f"{self.name}({', '.join(arguments)})"
+        text = self.label or f"{self.name}({', '.join(arguments)})"
         if self.instruction < 0:
             return text
         line = PyCode_Addr2Line(<PyCodeObject *>self.site, self.instruction)
@@ -87,8 +89,8 @@ cdef Call new_call(
         call = spare = Call.__new__(Call)
     if call.op is not op:
         call.op = op
-    if call.contents is not None:
-        call.contents = None
+    if call.contents is not None or call.label is not None:
+        call.contents = call.label = None
     call.code, call.ndim, call.reduction = code, ndim, reduction
     call.root, call.peer, call.lane = root, peer, UNNUMBERED
     cdef uint64_t signature = mix(
@@ -115,6 +117,7 @@ cdef Call awaited_message(Call probe, int peer, uint64_t number):
     """One of the messages that a probe waits for, where errors look for a receive."""
     cdef Call call = Call.__new__(Call)
     call.op, call.site, call.instruction = probe.op, probe.site, probe.instruction
+    call.label = probe.label
     call.group, call.lane, call.peer, call.number = probe.group, UNNUMBERED, peer, number
     call.code = call.ndim = call.reduction = call.root = -1
     return call
@@ -132,7 +135,8 @@ cdef inline int locate(Call call) except -1:
         while True:
             wrapper = is_wrapper.get(code.co_filename)
             if wrapper is None:
-                wrapper = str(outer.f_globals.get("__name__")).startswith(WRAPPERS)
+                module = f"{outer.f_globals.get('__name__')}."
+                wrapper = module.startswith(WRAPPERS) or code.co_filename.startswith(GENERATED)
                 is_wrapper[code.co_filename] = wrapper
             if not wrapper:
                 last_site = code

@@ -12,9 +12,11 @@ cdef class Collective(Request):
     cdef Arguments arguments
     cdef object x, out   # what holds each span of the arguments
     cdef bint must_meet  # it waits for the other ranks even if the checker wouldn't
+    cdef object further  # Steps that follow its own, as part of the same call
 
     cdef void use_buffers(self, Buffer x, Buffer out) noexcept
     cdef object start(self)
+    cdef int go_further(self) noexcept
 
 
 cdef Collective prepare(Executor executor, Operation op, x, out, reduction, root, bint blocking)

@@ -46,7 +46,7 @@ cdef class Collective(Request):
 
     cdef int run(self) except -1:
         if self.phase == RUNNING:
-            return POLL_DONE
+            return self.go_further()
         cdef bint alone = self.owner != NULL and not self.since
         cdef int verdict = self.executor.checker.collective(self.call, self.must_meet)
         # The others are usually a moment away, which is not worth a turn of the wait loop.
@@ -58,8 +58,14 @@ cdef class Collective(Request):
         self.arguments.root = self.call.root
         handle = self.start()
         if handle is None:
-            return POLL_DONE
+            return self.go_further()
         self.handle = handle
+        return POLL_MOVED
+
+    cdef int go_further(self) noexcept:
+        if self.further is None:
+            return POLL_DONE
+        self.handle, self.further = self.further, None
         return POLL_MOVED
 
     cdef object start(self):

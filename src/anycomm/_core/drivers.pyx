@@ -24,13 +24,13 @@ from anycomm._core.steps cimport steps_of
 from anycomm._core.streams cimport Streams
 
 from anycomm._device import CPU
-from anycomm._dtypes import DTYPES as _DTYPES, REDUCTIONS as _REDUCTIONS
+from anycomm._dtypes import ALL_REDUCTIONS, DTYPES as _DTYPES
 
 cdef enum:
     BLOCKING_RECEIVE_BYTES = 65536  # a longer wait should be in anycomm's loop, with its deadline
     WINDOW = 16  # the peers that a rank exchanges with at once
 
-cdef tuple DTYPES = _DTYPES, REDUCTIONS = _REDUCTIONS
+cdef tuple DTYPES = _DTYPES, REDUCTIONS = ALL_REDUCTIONS
 PEERS_AT_ONCE = WINDOW
 
 
@@ -81,7 +81,7 @@ cdef class Driver:
             route[0] = latest.route
             return 0
         route.code, route.reduction = code, reduction
-        if reduction < 0:
+        if reduction < 0 or reduction > AVG:  # moved, or reduced bit by bit
             route.code = UINT8
         elif code == BOOL:
             route.code, route.reduction = UINT8, MAX if reduction in (SUM, MAX) else MIN

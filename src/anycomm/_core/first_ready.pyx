@@ -5,7 +5,6 @@ These only watch. An exception that ends one, such as Ctrl-C or another communic
 cuts no request short, and so breaks nothing.
 """
 
-cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport uint64_t
 from wait cimport YIELD_SECONDS, add_sleeper, clock_now, remove_sleeper, sleep_until
@@ -29,7 +28,7 @@ cdef Py_ssize_t first_finished(list requests) except -2:
     cdef Request request, first = None
     cdef Py_ssize_t index, found = -1
     for index, request in enumerate(requests):
-        if type(request) is Probe and request.phase != DONE:
+        if isinstance(request, Probe) and request.phase != DONE:
             (<Probe>request).look_for_message()
         if request.phase == DONE and (first is None or request.turn < first.turn):
             first, found = request, index
@@ -133,11 +132,8 @@ def wait_any(works, *, timeout=None):
     return index
 
 
-@cython.final
 cdef class Probe(Request):
     """It is in no queue, and is done once its `result` is a rank."""
-
-    cdef list peers
 
     cdef int advance(self) except -1:
         return False

@@ -18,6 +18,7 @@ cdef double CHECK_SECONDS = 0.05
 # The executors that may have requests which no thread is waiting for. Under the GIL, by any thread.
 cdef list executors = []
 cdef dict callbacks = {}  # each with its condition
+cdef list polls = []
 cdef int open_wires = 0
 cdef bint started = False
 # Written under the GIL. The progress thread reads it without, to know when to take the GIL.
@@ -46,7 +47,7 @@ cdef int watch(Advanceable executor) except -1:
 
 cdef inline void count_watched() noexcept:
     global watched
-    watched = len(executors) + len(callbacks)
+    watched = len(executors) + len(callbacks) + len(polls)
 
 
 def call_when(condition, callback):
@@ -61,6 +62,29 @@ def call_when(condition, callback):
 def cancel_call(callback):
     callbacks.pop(callback, None)
     count_watched()
+
+
+def keep_polling(poll):
+    """Until `stop_polling`, call it in any thread's waits, and from this thread at its own pace.
+
+    It must not wait or raise, and two threads may call it at once.
+    """
+    if poll not in polls:
+        polls.append(poll)
+        count_watched()
+        wake()
+
+
+def stop_polling(poll):
+    if poll in polls:
+        polls.remove(poll)
+        count_watched()
+
+
+cdef int run_polls() except -1:
+    for poll in polls.copy():
+        poll()
+    return 0
 
 
 cdef int call_back() except -1:
@@ -88,7 +112,7 @@ cdef bint others_active(Advanceable executor) noexcept:
     for other in executors:
         if other is not executor and other.active and not other.waiters:
             return True
-    return False
+    return len(polls) > 0
 
 
 cdef int advance_others(Advanceable executor) except -1:
@@ -99,6 +123,7 @@ cdef int advance_others(Advanceable executor) except -1:
         for other in executors.copy():
             if other is not executor and not other.waiters:
                 moved |= other.advance_unattended(False)
+        run_polls()
     return moved
 
 
@@ -127,6 +152,7 @@ def forget():
     global started, watched, open_wires, nudge
     executors.clear()
     callbacks.clear()
+    polls.clear()
     started, watched, open_wires, nudge = False, 0, 0, NULL
 
 
@@ -190,6 +216,8 @@ def run():
         nudge_libraries(check)
         if advance_all(check) or not watched or has_new_callback:
             moved_at, has_new_callback = now, False
+        if polls:
+            run_polls()
         if callbacks:
             call_back()
         # A poll that took long was moving data, so the next follows at once.

@@ -1,13 +1,16 @@
 """One communicator's ranks, and its conversation with the hub."""
 
 import itertools
+import threading
 from collections.abc import Callable
 
+from anycomm._control.faults import Fault
 from anycomm._control.protocol import Message
 from anycomm._core import call_log
 from anycomm._core.call_log import Call, Lane
 from anycomm._core.procedure import Procedure
 from anycomm._device import CPU, Device
+from anycomm._errors import CommError
 from anycomm._outline import bounded
 from anycomm._runtime.arrivals import HubArrivals
 from anycomm._runtime.background_check import HubChecker
@@ -44,6 +47,11 @@ class Group(GroupHealth):
         """The array framework that allocates memory on `device`."""
         self.check_setting: bool | None = None
         self.two_levels = True
+        self.embedded = False
+        """It ends as torch's groups do: with receives posted, and without the other ranks."""
+        self.companion: Group | None = None
+        """The program sees the two as one, so an error that either has raised is known."""
+        self._asking = threading.Lock()
         self._replies: list[Message] = []  # appended by the monitor thread, taken by the caller
 
     @property
@@ -76,6 +84,12 @@ class Group(GroupHealth):
         among = {} if ranks is None else {"among": [self.members[rank] for rank in ranks]}
         reply = self.ask({"t": "gather", "value": value, **among})
         return [reply["values"][index] for index in reply["index"]]
+
+    def ask_who_is_late(self, calls: list[Call], seconds: float) -> CommError:
+        """The error of a wait that has given up on calls that go on."""
+        question = {"t": "timeout", "wait": self.describe_wait(calls), "seconds": seconds}
+        with self._asking, self.begin(calls[0]):
+            return self.error_for(Fault(*self.ask({**question, "goes_on": True})["fault"]))
 
     # On the monitor thread
 

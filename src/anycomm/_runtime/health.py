@@ -221,7 +221,9 @@ class GroupHealth(Health):
         while self.fault is None and self.state != State.OPEN:
             self._report_unexplained()
             self._await_fault(0.05)
-        fault = self.fault or CLOSED
+        return self.error_for(self.fault or CLOSED, call)
+
+    def error_for(self, fault: Fault, call: Call | None = None) -> CommError:
         culprits = set(fault.ranks)
         ranks = [rank for rank, member in enumerate(self.members) if member in culprits]
         text = fault.text

@@ -16,6 +16,8 @@ from anycomm._runtime.health import CLOSED
 ABORT_SECONDS = 5.0
 VERIFY_SECONDS = 0.5
 """How long the hub gets to verify the calls that were made before a failure."""
+EMBEDDED_SECONDS = 0.1
+"""How long an embedded communicator waits for the other ranks to close."""
 
 
 class Closing:
@@ -25,16 +27,11 @@ class Closing:
     It may still finish while the other ranks are awaited, but is no reason to wait or to fail.
     """
 
-    def __init__(
-        self,
-        group: Group,
-        timeout: float | None = None,
-        exiting: bool = False,
-        drop_receives: bool = False,
-    ) -> None:
+    def __init__(self, group: Group, timeout: float | None = None, exiting: bool = False) -> None:
         self.group, self._timeout, self._exiting = group, timeout, exiting
-        self._drops_receives = exiting or drop_receives
-        self._began, self._known = clock.now(), group.raised
+        self._drops_receives = exiting or group.embedded
+        self._began = clock.now()
+        self._known = group.raised or bool(group.companion and group.companion.raised)
         self._failure: BaseException | None = None
         self._settled = False  # whatever fails from then on is this rank's own backend
         self.spoilt = False
@@ -92,7 +89,8 @@ class Closing:
         group, absent = self.group, []
         try:
             if group.state == State.OPEN:
-                with group.begin("close", self._timeout, self._began):
+                patience = EMBEDDED_SECONDS if group.embedded else self._timeout
+                with group.begin("close", patience, self._began):
                     if group.size > 1:
                         absent = group.await_reply().get("absent", [])
                 self._end_backends()
@@ -107,7 +105,7 @@ class Closing:
         group.job.remove(group)
         if failure is not None:
             raise failure
-        if absent:
+        if absent and not group.embedded:
             self._report_absent(absent)
 
     def _end_backends(self) -> None:
@@ -174,12 +172,11 @@ def _with_doubt(error: CommError, group: Group, first: Call) -> CommError:
     return type(error)(f"{error}\n  rank {group.job.rank}'s {doubt}", error.ranks)
 
 
-def close(group: Group, timeout: float | None, drop_receives: bool = False) -> None:
-    """`drop_receives` is for torch.distributed, which lets a group end with receives posted."""
+def close(group: Group, timeout: float | None) -> None:
     if group.state == State.OPEN and group.drivers:
         group.executor.prepare_to_block(group.drivers[-1], "close")
     if group.state != State.CLOSED:
-        closing = Closing(group, timeout, drop_receives=drop_receives)
+        closing = Closing(group, timeout)
         closing.finish_work()
         closing.end()
 

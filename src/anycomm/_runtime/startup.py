@@ -20,6 +20,7 @@ from anycomm._core.checker import Checker
 from anycomm._core.communicator import Communicator
 from anycomm._core.compiled_driver import CompiledDriver
 from anycomm._core.drivers import Driver
+from anycomm._core.embedded import Embedded
 from anycomm._core.in_band import InBandChecker
 from anycomm._core.shared_check import SharedChecker
 from anycomm._launch.detect import detect
@@ -112,6 +113,23 @@ class Lifecycle:
     def abort(self, reason: object) -> None:
         self.group.abort(f"rank {self.group.job.rank} aborted: {reason}")
         self.group.raised = True
+
+    def embed(self) -> Embedded:
+        """Put the communicator under another library's interface."""
+        self.group.embedded = True
+        return Embedded(self.group.executor, self)
+
+    def companion(self) -> Communicator:
+        """A second communicator, for messages. Collective, but not counted as a call."""
+        second = _split(self.group, "init", 0, 0, None, 1)
+        assert second is not None
+        other = second._lifecycle.group
+        self.group.companion, other.companion = other, self.group
+        return second
+
+    def set_timeout(self, seconds: float) -> None:
+        check_timeout(seconds)
+        self.group.timeout = seconds
 
 
 def _communicator(group: Group) -> Communicator:
@@ -236,7 +254,12 @@ def _checker(group: Group, driver: Driver, bootstrap: GroupBootstrap) -> Checker
 
 
 def _split(
-    parent: Group, call: Call, color: int | None, key: int, timeout: float | None, channels: int
+    parent: Group,
+    call: Call | str,
+    color: int | None,
+    key: int,
+    timeout: float | None,
+    channels: int,
 ) -> Communicator | None:
     """The ranks have met, and agree that they are splitting."""
     with parent.begin(call, timeout) as procedure:

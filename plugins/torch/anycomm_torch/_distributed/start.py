@@ -9,19 +9,30 @@ from typing import Any
 import anycomm
 from anycomm.plugin import Adoption
 from anycomm_torch._deadline import Deadline
-from anycomm_torch._distributed.group import AnycommGroup
+from anycomm_torch._distributed.calls import Calls
+from anycomm_torch._distributed.errors import as_runtime_error
+
+_LEAST_SECONDS = 30.0
+"""For connecting, once all ranks have come: a group's timeout may be shorter than that takes."""
 
 
-def create(store: Any, rank: int, size: int, timeout: timedelta) -> AnycommGroup:
-    seconds = timeout.total_seconds()
-    all_gather = partial(_all_gather, store, rank, size, seconds)
-    # Wait on the store first, since only it can tell which ranks are missing.
-    all_gather(b"here")
+def connect(store: Any, rank: int, size: int, timeout: timedelta) -> Calls:
     try:
-        comm = anycomm.adopt(Adoption(rank, size, "shm", None, all_gather), timeout=seconds)
+        return Calls(_communicator(store, rank, size, timeout.total_seconds()), timeout)
+    except anycomm.CommError as error:
+        as_runtime_error(error)
+        raise
+
+
+def _communicator(store: Any, rank: int, size: int, seconds: float) -> anycomm.Communicator:
+    # Wait on the store first, since only it can tell which ranks are missing.
+    _all_gather(store, rank, size, seconds, b"here")
+    seconds = max(seconds, _LEAST_SECONDS)
+    all_gather = partial(_all_gather, store, rank, size, seconds)
+    try:
+        return anycomm.adopt(Adoption(rank, size, "shm", None, all_gather), timeout=seconds)
     except anycomm.BackendUnavailableError:  # raised on every rank if they span hosts
-        comm = anycomm.adopt(Adoption(rank, size, "torch-gloo", None, all_gather), timeout=seconds)
-    return AnycommGroup(store, comm)
+        return anycomm.adopt(Adoption(rank, size, "torch-gloo", None, all_gather), timeout=seconds)
 
 
 def _all_gather(store: Any, rank: int, size: int, seconds: float, data: bytes) -> list[bytes]:

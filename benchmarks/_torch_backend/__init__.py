@@ -1,0 +1,1 @@
+"""What torch_backend.py times. Only its ranks import the modules."""

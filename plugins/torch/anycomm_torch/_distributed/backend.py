@@ -1,0 +1,127 @@
+"""The `Backend` to which torch's dispatcher brings a group's calls."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from anycomm_torch._distributed import profiling
+from anycomm_torch._distributed.calls import COLLECTIVES, Calls, Collective
+from anycomm_torch._distributed.start import connect
+from anycomm_torch._distributed.work import TorchWork
+
+HAS_PYTHON_BACKENDS = "rank" in (c10d.Backend.__init__.__doc__ or "")
+"""Whether Python can implement a `Backend`, as it can from torch 2.14."""
+
+
+class _Methods:
+    """Their names and arguments are torch's."""
+
+    def __init__(self, calls: Calls, name: str) -> None:
+        self.calls, self._name = calls, name
+        self.given = threading.local()
+        """Its `work`, if it has one, is replaced by each that this thread is given."""
+
+    def name(self) -> str:
+        return self._name
+
+    getBackendName = _get_backend_name = name
+
+    def _call(self, event: str, inputs: Any, make: Callable[..., TorchWork], *args: Any) -> Any:
+        work = profiling.recorded(f"{self._name}:{event}", inputs, make, *args)
+        if hasattr(self.given, "work"):
+            self.given.work = work
+        return work
+
+    def send(self, tensors: Sequence[Any], dstRank: int, tag: int) -> Any:
+        return self._call("send", tensors, self.calls.send, tensors, dstRank, tag)
+
+    def recv(self, tensors: Sequence[Any], srcRank: int, tag: int) -> Any:
+        return self._call("recv", tensors, self.calls.recv, tensors, srcRank, tag)
+
+    def recv_anysource(self, tensors: Sequence[Any], tag: int) -> Any:
+        return self._call("recvAnySource", tensors, self.calls.recv_anysource, tensors, tag)
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """C++ gives the timeout in a `BarrierOptions`. All late ranks are always named."""
+        self.calls.monitored_barrier(getattr(timeout, "timeout", timeout))
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.calls.set_timeout(timeout)
+        self.options._timeout = timeout  # type: ignore[attr-defined]
+
+    _set_default_timeout = set_timeout
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.calls.calls_made()
+
+    def shutdown(self) -> None:
+        self.calls.close()
+
+    def abort(self) -> None:
+        self.calls.abort()
+
+
+def _collective_method(collective: Collective) -> Callable[..., Any]:
+    def method(self: _Methods, *arguments: Any) -> Any:
+        if len(arguments) < collective.arguments:
+            arguments += (collective.options(),)
+        inputs = arguments[: min(2, len(arguments) - 1)][-1:]
+        event = collective.name
+        if profiling.is_sparse(inputs):
+            event = f"sparse_{event}"
+        return self._call(event, inputs, self.calls.collective, collective, arguments)
+
+    return method
+
+
+for _method, _collective in COLLECTIVES.items():
+    setattr(_Methods, _method, _collective_method(_collective))
+_Methods.allreduce_sparse = _Methods.allreduce  # type: ignore[attr-defined]
+
+
+class PythonBackend(_Methods, c10d.Backend):  # type: ignore[misc]
+    supports_splitting = True
+
+    def __init__(self, store: Any, calls: Calls, name: str) -> None:
+        c10d.Backend.__init__(self, calls.rank, calls.size)
+        _Methods.__init__(self, calls, name)
+        self._options = c10d.Backend.Options(name, calls.timeout)
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    def split(self, store: Any, ranks: list[int], opts: Any) -> "PythonBackend | None":
+        if self.calls.rank not in ranks:
+            return None
+        calls = connect(store, ranks.index(self.calls.rank), len(ranks), opts._timeout)
+        return PythonBackend(store, calls, self._name)
+
+
+class InterceptedGloo(_Methods, dist.ProcessGroupGloo):  # type: ignore[misc]
+    """Before 2.14 a backend must be one of torch's own, and `kernels` brings its calls here.
+
+    Its Gloo connects only if C++ uses it in some other way, as `split_group` does.
+    """
+
+    def __init__(self, store: Any, calls: Calls, name: str) -> None:
+        gloo = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout, options._threads = calls.timeout, 1
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        if calls.on_one_host:
+            options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=True)]
+        elif interface:
+            options._devices = [gloo.create_device(interface=interface, lazy_init=True)]
+        else:
+            options._devices = [gloo.create_default_device(lazy_init=True)]
+        gloo.__init__(self, store, calls.rank, calls.size, options)
+        _Methods.__init__(self, calls, name)
+
+
+AnycommBackend = PythonBackend if HAS_PYTHON_BACKENDS else InterceptedGloo

@@ -1,0 +1,114 @@
+"""Takes the calls of anycomm's groups from torch's dispatcher, and passes any other group's on.
+
+torch before 2.14 has no other way to a backend that is written in Python. Later ones hand such a
+backend's Work back in a wrapper, which can't say whether it is complete.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+from torch.distributed import distributed_c10d
+
+from anycomm_torch._distributed.backend import AnycommBackend
+from anycomm_torch._distributed.calls import COLLECTIVES
+
+_METHODS = {
+    "_allgather_base_": "all_gather_single",
+    "_reduce_scatter_base_": "reduce_scatter_single",
+    "recv_any_source_": "recv_anysource",
+}
+"""The operators whose names aren't their methods'."""
+
+
+class _Holder(dist.ProcessGroup):  # type: ignore[misc]
+    """C++ wraps the Work that a Python group gives it, in one that keeps it alive."""
+
+    def __init__(self, work: Any) -> None:
+        super().__init__(0, 1)
+        self.work = work
+
+    def barrier(self, opts: Any) -> Any:
+        return self.work
+
+
+def _options(kind: Any, given: dict[str, Any]) -> Any:
+    opts = kind()
+    opts.asyncOp = given["async_op"]
+    opts.timeout = timedelta(milliseconds=given.get("timeout", -1))
+    if "reduce_op" in given:
+        opts.reduceOp = dist.ReduceOp.RedOpType(given["reduce_op"].op())
+    if "root_rank" in given:
+        opts.rootRank = given["root_rank"]
+    if "root_tensor" in given:
+        opts.rootTensor = given["root_tensor"]
+    return opts
+
+
+def _call(backend: Any, method: str, tensors: tuple[Any, ...], given: dict[str, Any]) -> Any:
+    if method == "monitored_barrier":
+        return backend.monitored_barrier(timedelta(milliseconds=given["timeout"]))
+    if method not in COLLECTIVES:
+        return getattr(backend, method)(*tensors, *given.values())
+    sizes = [value for name, value in given.items() if name.endswith("split_sizes")]
+    opts = _options(COLLECTIVES[method].options, given)
+    return getattr(backend, method)(*(tensors if method != "barrier" else ()), *sizes, opts)
+
+
+def _kernel(operator: Any, method: str, key: str) -> Callable[..., Any]:
+    schema, original = operator._schema, torch.library.get_kernel(operator, key)
+    names = [argument.name for argument in schema.arguments]
+    at = names.index("process_group")
+    defaults = {each.name: each.default_value for each in schema.arguments[at + 1 :]}
+    device = torch.device("cuda" if "CUDA" in key else "cpu")
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        backend = dist.ProcessGroup.unbox(arguments[at])._get_backend(device)
+        if not isinstance(backend, AnycommBackend):
+            return original.call_boxed(keys, *arguments)
+        if backend.options._timeout != backend.calls.timeout:  # C++ has set it
+            backend.set_timeout(backend.options._timeout)
+        given = defaults | dict(zip(defaults, arguments[at + 1 :], strict=False))
+        work = _call(backend, method, arguments[:at], given)
+        if not schema.returns:
+            return None
+        # torch's own functions hold on to the Work itself, if it lives until they have it.
+        if (
+            sys._getframe(1).f_globals is vars(distributed_c10d)
+            and not c10d._allow_inflight_collective_as_graph_input()
+        ):
+            backend.given.kept = work
+        else:
+            work = dist.ProcessGroup.barrier(_Holder(work), c10d.BarrierOptions())
+        return work.boxed() if len(schema.returns) == 1 else (arguments[0], work.boxed())
+
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(kernel.__code__, _never_compile())
+    return kernel
+
+
+def _never_compile() -> Any:
+    frames = torch._C._dynamo.eval_frame
+    return frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+
+
+@cache
+def install(device_type: str) -> Any:
+    """For the rest of the process, since the cache keeps the library."""
+    library = torch.library.Library("c10d", "IMPL")
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = qualified.partition("::")
+        method = _METHODS.get(name, name.removesuffix("_"))
+        if namespace != "c10d" or not hasattr(AnycommBackend, method):
+            continue
+        for key in (device_type.upper(), f"Sparse{device_type.upper()}"):
+            if torch._C._dispatch_has_kernel_for_dispatch_key(qualified, key):
+                kernel = _kernel(getattr(torch.ops.c10d, name).default, method, key)
+                with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+                    library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+    return library

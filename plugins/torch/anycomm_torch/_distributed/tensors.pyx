@@ -1,0 +1,177 @@
+"""Gives tensors to the communicator as flat NumPy arrays.
+
+Gloo matches tensors by their number of elements, and working programs rely on it, such as by
+reducing a 0-d loss with `zeros(1)`. Nor does it tell autograd that it has written to one.
+"""
+
+cimport numpy as cnp
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport uintptr_t
+
+import numpy as np
+import torch
+from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input
+
+from anycomm_torch._arrays import DTYPES, TorchArrays, is_in_memory
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_NewFromDescr(void *, void *, int, cnp.npy_intp *, void *, void *, int, void *)
+    void *ndarray_type "((void *)&PyArray_Type)"
+
+cdef extern from "Python.h":
+    void *PyEval_GetGlobals()
+
+cdef object ARRAYS = TorchArrays(), BYTE = np.dtype("uint8")
+cdef object TENSOR = torch.Tensor, PARAMETER = torch.nn.Parameter
+cdef dict NAMES = {dtype: name for name, dtype in DTYPES.items()}
+cdef dict numpy_dtypes = {}  # a cache
+cdef object data_ptr = TENSOR.data_ptr, numel = TENSOR.numel, is_neg = TENSOR.is_neg
+cdef object is_contiguous = TENSOR.is_contiguous
+# Each gives true while something wants to see calls on their way through torch's dispatcher.
+cdef tuple OBSERVERS = (
+    torch._C._len_torch_dispatch_stack,
+    torch._C._autograd._profiler_enabled,
+    torch._C._are_functorch_transforms_active,
+    _allow_inflight_collective_as_graph_input,
+)
+
+
+cdef class Plan:
+    """One call: the communicator's collective `name`, then `steps`, and then `copies`.
+
+    Each of `steps` is a generator that yields what it waits for, and may return an error.
+    """
+
+    cdef public object name, x, out, root, reduction, label
+    cdef public list steps, copies
+
+    def __init__(self, name, x, out, list copies, root=None):
+        self.name, self.x, self.out, self.copies, self.root = name, x, out, copies, root
+        self.steps = []
+
+
+def numpy_dtype(name):
+    if not hasattr(np, name):
+        import ml_dtypes  # it gives NumPy the other names, and is slow to import
+    return np.dtype(name)
+
+
+cdef object array_at(uintptr_t address, cnp.npy_intp count, dtype, owner):
+    Py_INCREF(dtype)  # which NumPy steals
+    array = PyArray_NewFromDescr(
+        ndarray_type, <void *>dtype, 1, &count, NULL, <void *>address, cnp.NPY_ARRAY_WRITEABLE, NULL
+    )
+    cnp.set_array_base(<cnp.ndarray>array, owner)
+    return array
+
+
+cdef object flat(tensor):
+    """An array on the tensor's own memory, if that is the host's and holds its values in order."""
+    kind = tensor.dtype
+    cdef cnp.dtype dtype = numpy_dtypes.get(kind)
+    if dtype is None:
+        if kind not in NAMES:
+            return None
+        dtype = numpy_dtypes[kind] = numpy_dtype(NAMES[kind])
+    try:
+        if not (tensor.is_cpu and is_contiguous(tensor)) or is_neg(tensor):
+            return None
+        address = data_ptr(tensor)
+    except RuntimeError:
+        return None
+    cdef cnp.npy_intp count = numel(tensor)
+    if not count:
+        return np.empty(0, dtype)
+    if cnp.PyTypeNum_ISCOMPLEX(dtype.type_num) and tensor.is_conj():
+        return None
+    if <uintptr_t>address % dtype.alignment or not is_in_memory(tensor, address):
+        return None
+    return array_at(address, count, dtype, tensor)
+
+
+cdef object as_bytes(tensor):
+    """A tensor on the same memory, for a dtype that anycomm lacks."""
+    if not tensor.is_quantized:
+        return tensor.detach().unsqueeze(-1).view(torch.uint8)
+    size = tensor.element_size()
+    strides = [size * stride for stride in tensor.stride()]
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
+        tensor.untyped_storage(), size * tensor.storage_offset(), (*tensor.shape, size),
+        (*strides, 1),
+    )
+
+
+cdef object host_copy(tensor, bint filled):
+    ARRAYS.export(tensor)  # which says why, if it is no array in memory
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if filled:
+        ARRAYS.assign(copy, tensor)
+    return copy
+
+
+def source(tensor):
+    """The array of a tensor that the call only reads."""
+    array = flat(tensor)
+    if array is not None:
+        return array
+    if tensor.dtype not in NAMES:
+        return source(as_bytes(tensor))
+    return flat(host_copy(tensor, True))
+
+
+def target(tensor, list copies, bint is_read=False):
+    """The array for a tensor's result. If it is a copy, that is noted for `copy_back`."""
+    array = flat(tensor)
+    if array is not None:
+        return array
+    if tensor.dtype not in NAMES:
+        return target(as_bytes(tensor), copies, is_read)
+    copy = host_copy(tensor, is_read)
+    copies.append((tensor.data, copy))
+    return flat(copy)
+
+
+def copy_back(list copies):
+    for tensor, result in copies:
+        ARRAYS.assign(tensor, result)
+
+
+def apart(cnp.ndarray x, cnp.ndarray out, Py_ssize_t rank=-1):
+    """`x`, or a copy if it overlaps `out`, other than by one being this rank's row of the other."""
+    cdef char *a = <char *>cnp.PyArray_DATA(x)
+    cdef char *b = <char *>cnp.PyArray_DATA(out)
+    cdef Py_ssize_t a_bytes = cnp.PyArray_NBYTES(x), b_bytes = cnp.PyArray_NBYTES(out)
+    if a + a_bytes <= b or b + b_bytes <= a:
+        return x
+    if rank >= 0 and (a == b + rank * a_bytes if a_bytes < b_bytes else b == a + rank * b_bytes):
+        return x
+    return x.copy()
+
+
+cdef bint are_plain(values) except -1:
+    for value in values:
+        if type(value) is list:
+            if not are_plain(<list>value):
+                return False
+        elif type(value) is TENSOR or type(value) is PARAMETER:
+            if not (value.is_cpu or value.is_cuda):
+                return False
+        elif type(value) is not int:
+            return False
+    return True
+
+
+def may_skip_dispatcher(arguments):
+    """Whether torch's dispatcher would only pass these tensors on, and nothing would see it."""
+    for observes in OBSERVERS:
+        if observes():
+            return False
+    return are_plain(arguments)
+
+
+def is_called_from(module):
+    """Whether the innermost Python frame is this module's. Compiled code has no frames."""
+    namespace = module.__dict__
+    return PyEval_GetGlobals() == <void *>namespace

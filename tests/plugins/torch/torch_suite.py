@@ -1,0 +1,45 @@
+"""Runs torch's own distributed tests, from its wheel: torch_suite.py BACKEND OUT.json [CASE]...
+
+The ranks are forked, since importing torch three times for each case would take half an hour.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import unittest
+from pathlib import Path
+
+backend, out, *chosen = sys.argv[1:]
+os.environ |= {"BACKEND": backend, "WORLD_SIZE": "3", "GLOO_SOCKET_IFNAME": "lo"}
+
+import torch._dynamo  # noqa: E402, F401
+from torch.testing._internal import common_utils  # noqa: E402
+from torch.testing._internal.distributed import distributed_test  # noqa: E402
+
+if backend == "anycomm":
+    import anycomm_torch
+
+    anycomm_torch.register()
+common_utils.SEED = 1234
+
+
+class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
+    def setUp(self):
+        super().setUp()
+        self._start_processes(multiprocessing.get_context("fork").Process)
+
+
+def outcome(name):
+    result = unittest.TestResult()
+    unittest.TestSuite([Suite(name)]).run(result)
+    if problems := result.errors + result.failures:
+        return problems[0][1]
+    return "skipped" if result.skipped else "passed"
+
+
+outcomes = {}
+for name in chosen or unittest.defaultTestLoader.getTestCaseNames(Suite):
+    outcomes[name] = outcome(name)
+    print(name, outcomes[name].splitlines()[0], flush=True)
+Path(out).write_text(json.dumps(outcomes))
