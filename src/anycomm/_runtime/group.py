@@ -49,8 +49,6 @@ class Group(GroupHealth):
         self.two_levels = True
         self.embedded = False
         """It ends as torch's groups do: with receives posted, and without the other ranks."""
-        self.companion: Group | None = None
-        """The program sees the two as one, so an error that either has raised is known."""
         self._asking = threading.Lock()
         self._replies: list[Message] = []  # appended by the monitor thread, taken by the caller
 

@@ -64,6 +64,8 @@ class GroupHealth(Health):
         self.executor = Executor(self, CallLog(id, self.rank, self.size))
         self._among = f" among {name_ranks(members)}" if self.size < job.size else ""
         self.name = ""
+        self.companion: GroupHealth | None = None
+        """The program sees the two as one, so an error that either has raised is known."""
         self.drivers: list[Driver] = []
         self.local_driver: Driver | None = None
         """That of the channel within this host, if its collectives have two levels."""
@@ -89,7 +91,7 @@ class GroupHealth(Health):
     def describe(self, call: Call) -> str:
         number = f"call {call.number + 1} " if call.lane == Lane.COLLECTIVES else ""
         text = call.describe(self.members)
-        if call.name == "init" and self.key:  # a child starts as the first communicator did
+        if call.name == "init" and self.key and not self.companion:  # a child starts the same way
             text = text.replace("init", "split", 1)
         return f"{number}{text}{self._among}"
 

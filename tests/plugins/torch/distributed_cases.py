@@ -1,5 +1,7 @@
 """Calls on torch.distributed. Each takes the call's keywords, and gives its work and results."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -174,3 +176,135 @@ def batch_isend_irecv(group, async_op):
     for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, out, (rank - 1) % 3, group)]):
         work.wait()
     return None, out[::100_000]
+
+
+def all_reduce_band(**how):
+    return dist.all_reduce(x := data(9, dtype=torch.int64) * 7, dist.ReduceOp.BAND, **how), x
+
+
+def all_reduce_bor_of_many(**how):
+    work = dist.all_reduce(x := data(100_001, dtype=torch.int32), dist.ReduceOp.BOR, **how)
+    return work, x[::1000]
+
+
+def reduce_bxor(**how):
+    work = dist.reduce(x := data(5, dtype=torch.uint8), 1, dist.ReduceOp.BXOR, **how)
+    return work, x if dist.get_rank() == 1 else []
+
+
+def all_reduce_bxor_of_bool(**how):
+    return dist.all_reduce(x := data(20) > 11, dist.ReduceOp.BXOR, **how), x
+
+
+def all_reduce_sparse(**how):
+    rows = [[dist.get_rank(), 3, 3][: 3 * min(dist.get_rank(), 1)]]
+    x = torch.sparse_coo_tensor(rows, data(len(rows[0]), 2), (5, 2), check_invariants=True)
+    return dist.all_reduce(x, **how), x
+
+
+def all_gather_of_a_dtype_that_anycomm_lacks(**how):
+    out, x = torch.zeros(6, dtype=torch.half), data(2, dtype=torch.half)
+    return dist.all_gather(list(out.view(torch.chalf).split(1)), x.view(torch.chalf), **how), out
+
+
+def gather_of_many(**how):
+    out = slots(40_000) if dist.get_rank() == 1 else []
+    return dist.gather(data(40_000), out, 1, **how), [each[::5000] for each in out]
+
+
+def scatter_of_many(**how):
+    parts = list(data(3, 40_000)) if dist.get_rank() == 2 else None
+    return dist.scatter(out := torch.zeros(40_000), parts, 2, **how), out[::5000]
+
+
+def all_to_all_single_spelt_out_by_one_rank(**how):
+    sizes, out = [500] * 3 if dist.get_rank() == 1 else None, torch.zeros(1500)
+    return dist.all_to_all_single(out, data(1500), sizes, sizes, **how), out[::50]
+
+
+def all_to_all_single_of_short_and_long_parts(**how):
+    sizes = [1, 70_000, 0]
+    out = torch.zeros(3 * sizes[dist.get_rank()])
+    work = dist.all_to_all_single(out, data(70_001), [len(out) // 3] * 3, sizes, **how)
+    return work, out[::999]
+
+
+def barrier_completes_what_is_before_it(group, async_op):
+    column, out, works = data(3, 2).t(), slots(2), []
+    works.append(dist.all_reduce(column, group=group, async_op=True))
+    works.append(dist.all_gather(out, data(2), group, async_op=True))
+    if work := dist.barrier(group, async_op):
+        work.wait()
+    return None, [column.clone(), torch.stack(out)]
+
+
+def monitored_barrier(group, async_op):
+    return dist.monitored_barrier(group, wait_all_ranks=async_op), []
+
+
+def broadcast_between_forward_and_backward(group, async_op):
+    weight, x = torch.nn.Parameter(torch.ones(2)), data(2).requires_grad_()
+    loss = (weight * x).sum()
+    dist.broadcast(weight, 0, group)
+    loss.backward()
+    return None, x.grad
+
+
+def tags_received_in_another_order(group, async_op):
+    rank, tags = dist.get_rank(), [7, 0, 3, 7, 1 << 30]
+    sends = [dist.isend(data(2) * at, (rank + 1) % 3, group, tag) for at, tag in enumerate(tags)]
+    out = torch.zeros(5, 2)
+    for at in (4, 2, 1, 0, 3):
+        dist.recv(out[at], (rank - 1) % 3, group, tags[at])
+    return None, [out, [work.wait() for work in sends]]
+
+
+def receive_from_any_rank(group, async_op):
+    got = {}
+    for tag in (0, 5):
+        if dist.get_rank():
+            dist.send(data(2) + tag, 0, group, tag)
+        else:
+            for x in torch.zeros(2, 2):
+                got[tag, dist.recv(x, None, group, tag)] = x.tolist()
+        dist.barrier(group)
+    return None, sorted(got.items())
+
+
+def receive_while_another_thread_sends(group, async_op):
+    rank, inbox = dist.get_rank(), torch.zeros(20, 30_000)
+    with ThreadPoolExecutor(1) as pool:
+        senders = pool.submit(lambda: [dist.recv(x, (rank - 1) % 3, group) for x in inbox])
+        for step in range(20):
+            dist.send(data(30_000) + step, (rank + 1) % 3, group)
+    return None, [senders.result(), inbox[:, -1]]
+
+
+def the_groups_own_methods(group, async_op):
+    rank, op = dist.get_rank(), dist.ReduceOp.MAX
+    one, pair, told, reduced = data(2), [data(2), data(2) * 2], data(2), data(2)
+    everyone, at_root, share, swapped = slots(2), slots(2), data(2), data(3)
+    group.allreduce(one).wait()
+    group.allreduce([one], op).wait()
+    group.allreduce(tensor=one, op=op).wait()
+    group.allreduce(pair).wait()
+    group.allreduce_coalesced(pair).wait()
+    group.broadcast(told, 1).wait()
+    group.broadcast([told]).wait()
+    group.reduce(reduced, 0, op).wait()
+    group.allgather(everyone, data(2)).wait()
+    group.allgather([everyone], [data(2)]).wait()
+    group.gather(at_root if rank == 2 else [], data(2), 2).wait()
+    group.scatter(share, list(data(3, 2)) if rank == 1 else [], 1).wait()
+    group.alltoall_base(swapped, data(3), [], []).wait()
+    group.barrier().wait()
+    return None, [one, pair, told, reduced if rank == 0 else [], everyone, at_root, share, swapped]
+
+
+def results_of_work(group, async_op):
+    works = [
+        dist.all_reduce(data(2), group=group, async_op=True),
+        dist.broadcast(data(2), 1, group, async_op=True),
+        dist.all_gather(slots(2), data(2), group, async_op=True),
+    ]
+    return None, [[work.get_future().wait(), work.result(), work.is_completed()] for work in works]

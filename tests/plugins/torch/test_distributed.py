@@ -29,6 +29,8 @@ def join(file, seconds=120):
 def plain(value):
     if isinstance(value, list):
         return [plain(item) for item in value]
+    if getattr(value, "is_sparse", False):
+        return plain([value.coalesce().indices(), value.coalesce().values()])
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -74,20 +76,20 @@ def subgroups(dist, torch):
     return x.item(), adopted
 
 
-def refusals(dist, torch):
+def refusals(dist, torch, group):
     x, peer = torch.ones(3), (dist.get_rank() + 1) % 3
     calls = {
-        "wildcard receive": lambda: dist.recv(x),
-        "tags": lambda: dist.isend(x, peer, tag=5),
-        "ReduceOp.BAND": lambda: dist.all_reduce(x.int(), dist.ReduceOp.BAND),
-        "to_dense": lambda: dist.all_reduce(torch.ones(2, 2).to_sparse()),
-        "each of 3 ranks": lambda: dist.all_gather([x], x),
-        "needs 3 elements": lambda: dist.all_gather([torch.ones(2)] * 3, x),
-        "don't divide": lambda: dist.all_to_all_single(torch.ones(4), torch.ones(4)),
-        "split sizes": lambda: dist.all_to_all_single(x, x + 1, [1, 1, 1], [1, 1, 2]),
-        "sent 1 elements": lambda: dist.all_to_all(list(torch.ones(3, 2)), list(x)),
+        "can't be negative": lambda: dist.isend(x, peer, group, tag=-5),
+        "no ReduceOp.BAND": lambda: dist.all_reduce(x, dist.ReduceOp.BAND, group),
+        "only ReduceOp.SUM": lambda: dist.all_reduce(x.to_sparse(), dist.ReduceOp.MAX, group),
+        "only for NCCL": lambda: dist.all_reduce(x, dist._make_nccl_premul_sum(2.0), group),
+        "each of 3 ranks": lambda: dist.all_gather([x], x, group),
+        "needs 3 elements": lambda: dist.all_gather([torch.ones(2)] * 3, x, group),
+        "don't divide": lambda: dist.all_to_all_single(torch.ones(4), torch.ones(4), group=group),
+        "split sizes": lambda: dist.all_to_all_single(x, x + 1, [1, 1, 1], [1, 1, 2], group),
+        "sent 1 elements": lambda: dist.all_to_all(list(torch.ones(3, 2)), list(x), group),
     }
-    return {cause: str(error_of(call)) for cause, call in calls.items()}
+    return {cause: error_of(call) for cause, call in calls.items()}
 
 
 def tour(file):
@@ -97,7 +99,7 @@ def tour(file):
 
     dist = join(file)
     gloo = dist.new_group(backend="gloo")
-    found = {"refusals": refusals(dist, torch)}  # first, as the group must outlive them
+    found = {"refusals": refusals(dist, torch, None)}  # first, as the group must outlive them
     for name in CASES:
         case = getattr(distributed_cases, name)
         ours = [outcome(case, dist.group.WORLD, async_op) for async_op in (False, True)]
@@ -105,6 +107,7 @@ def tour(file):
     uneven = [torch.zeros(rank) for rank in range(3)]
     dist.all_gather(uneven, torch.ones(dist.get_rank()))
     found |= {"uneven": plain(uneven), "futures": futures(dist, torch)}
+    found["Gloo's refusals"] = refusals(dist, torch, gloo)
     found |= {"subgroups": subgroups(dist, torch), "name": dist.group.WORLD.name()}
     dist.destroy_process_group()
     return found
@@ -113,7 +116,7 @@ def tour(file):
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     file = str(tmp_path_factory.mktemp("distributed") / "store")
-    return ranks.values(tour, 3, file, env={"GLOO_SOCKET_IFNAME": "lo"}, deadline=240)
+    return ranks.values(tour, 3, file, env={"GLOO_SOCKET_IFNAME": "lo"}, deadline=90)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -137,9 +140,10 @@ def test_new_group(found):
     assert found[0]["name"] == "anycomm"
 
 
-def test_refusals_name_their_cause(found):
-    for cause, message in found[0]["refusals"].items():
-        assert cause in message
+def test_refusals_name_their_cause_and_are_gloos_too(found):
+    for cause, error in found[0]["refusals"].items():
+        assert cause in str(error)
+        assert isinstance(error, type(found[0]["Gloo's refusals"][cause])), cause
 
 
 def failures(folder):

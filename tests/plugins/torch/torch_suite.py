@@ -1,4 +1,4 @@
-"""Runs torch's own distributed tests, from its wheel: torch_suite.py BACKEND OUT.json [CASE]...
+"""Runs torch's own distributed tests, from its wheel: torch_suite.py RANKS OUT.json [PATTERN]
 
 The ranks are forked, since importing torch three times for each case would take half an hour.
 """
@@ -10,17 +10,13 @@ import sys
 import unittest
 from pathlib import Path
 
-backend, out, *chosen = sys.argv[1:]
-os.environ |= {"BACKEND": backend, "WORLD_SIZE": "3", "GLOO_SOCKET_IFNAME": "lo"}
+size, out, *pattern = sys.argv[1:]
+os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": size, "GLOO_SOCKET_IFNAME": "lo"}
 
 import torch._dynamo  # noqa: E402, F401
 from torch.testing._internal import common_utils  # noqa: E402
 from torch.testing._internal.distributed import distributed_test  # noqa: E402
 
-if backend == "anycomm":
-    import anycomm_torch
-
-    anycomm_torch.register()
 common_utils.SEED = 1234
 
 
@@ -39,7 +35,9 @@ def outcome(name):
 
 
 outcomes = {}
-for name in chosen or unittest.defaultTestLoader.getTestCaseNames(Suite):
+loader = unittest.TestLoader()
+loader.testNamePatterns = pattern or None
+for name in loader.getTestCaseNames(Suite):
     outcomes[name] = outcome(name)
     print(name, outcomes[name].splitlines()[0], flush=True)
 Path(out).write_text(json.dumps(outcomes))

@@ -112,7 +112,7 @@ class InterceptedGloo(_Methods, dist.ProcessGroupGloo):  # type: ignore[misc]
     def __init__(self, store: Any, calls: Calls, name: str) -> None:
         gloo = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._timeout, options._threads = calls.timeout, 1
+        options._timeout = calls.timeout
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
         if calls.on_one_host:
             options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=True)]

@@ -146,7 +146,10 @@ class Calls:
         except anycomm.CommError as error:
             late = ", ".join(str(rank) for rank in error.ranks if rank)
             if self.rank:
-                verdict = f"Rank {self.rank} successfully reached monitoredBarrier, but it failed"
+                verdict = (
+                    f"Rank {self.rank} successfully reached monitoredBarrier, but received errors "
+                    "while waiting for send/recv from rank 0"
+                )
             elif milliseconds and late:
                 ranks = "Ranks" if "," in late else "Rank"
                 verdict = f"{ranks} {late} failed to pass monitoredBarrier in {milliseconds} ms"

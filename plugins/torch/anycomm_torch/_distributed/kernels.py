@@ -25,6 +25,8 @@ _METHODS = {
     "recv_any_source_": "recv_anysource",
 }
 """The operators whose names aren't their methods'."""
+_SPARE_DEVICE = torch.device(torch._C._get_privateuse1_backend_name())
+_SPARE_KEYS = torch.DispatchKeySet(torch.DispatchKey.PrivateUse1)
 
 
 class _Holder(dist.ProcessGroup):  # type: ignore[misc]
@@ -61,20 +63,34 @@ def _call(backend: Any, method: str, tensors: tuple[Any, ...], given: dict[str, 
     return getattr(backend, method)(*(tensors if method != "barrier" else ()), *sizes, opts)
 
 
+def _pass_on(operator: Any, owner: Any, backend: Any, tensors: Any, rest: tuple[Any, ...]) -> Any:
+    """Through the kernel of a spare device, which differs only in the backend that it looks up.
+
+    Python can call the overridden one only with the GIL held, and then Gloo's threads deadlock.
+    """
+    if not operator._schema.returns:  # it has no other kernel
+        return backend.monitored_barrier(timedelta(milliseconds=rest[1]), rest[2])
+    group = dist.ProcessGroup(backend.rank(), backend.size())
+    group.bound_device_id = owner.bound_device_id
+    group._register_backend(_SPARE_DEVICE, dist.ProcessGroup.BackendType.CUSTOM, backend)
+    return operator.redispatch(_SPARE_KEYS, *tensors, group.boxed(), *rest)
+
+
 def _kernel(operator: Any, method: str, key: str) -> Callable[..., Any]:
-    schema, original = operator._schema, torch.library.get_kernel(operator, key)
+    schema = operator._schema
     names = [argument.name for argument in schema.arguments]
     at = names.index("process_group")
     defaults = {each.name: each.default_value for each in schema.arguments[at + 1 :]}
     device = torch.device("cuda" if "CUDA" in key else "cpu")
 
-    def kernel(keys: Any, *arguments: Any) -> Any:
-        backend = dist.ProcessGroup.unbox(arguments[at])._get_backend(device)
+    def kernel(*arguments: Any) -> Any:
+        group = dist.ProcessGroup.unbox(arguments[at])
+        backend = group._get_backend(device)
+        given = defaults | dict(zip(defaults, arguments[at + 1 :], strict=False))
         if not isinstance(backend, AnycommBackend):
-            return original.call_boxed(keys, *arguments)
+            return _pass_on(operator, group, backend, arguments[:at], tuple(given.values()))
         if backend.options._timeout != backend.calls.timeout:  # C++ has set it
             backend.set_timeout(backend.options._timeout)
-        given = defaults | dict(zip(defaults, arguments[at + 1 :], strict=False))
         work = _call(backend, method, arguments[:at], given)
         if not schema.returns:
             return None
@@ -110,5 +126,5 @@ def install(device_type: str) -> Any:
             if torch._C._dispatch_has_kernel_for_dispatch_key(qualified, key):
                 kernel = _kernel(getattr(torch.ops.c10d, name).default, method, key)
                 with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-                    library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+                    library.impl(name, kernel, key, allow_override=True)
     return library

@@ -93,14 +93,9 @@ cdef object flat(tensor):
 
 cdef object as_bytes(tensor):
     """A tensor on the same memory, for a dtype that anycomm lacks."""
-    if not tensor.is_quantized:
-        return tensor.detach().unsqueeze(-1).view(torch.uint8)
-    size = tensor.element_size()
-    strides = [size * stride for stride in tensor.stride()]
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
-        tensor.untyped_storage(), size * tensor.storage_offset(), (*tensor.shape, size),
-        (*strides, 1),
-    )
+    if tensor.is_quantized:
+        raise TypeError("a quantised tensor can't be sent; send its int_repr()")
+    return tensor.detach().unsqueeze(-1).view(torch.uint8)
 
 
 cdef object host_copy(tensor, bint filled):
