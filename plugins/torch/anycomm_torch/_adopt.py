@@ -64,6 +64,13 @@ def _places(group: Any, wanted: Any) -> tuple[list[str], str | None]:
     return ["cpu"] * ("cpu" in kinds) + ([gpu] if gpu else []) or kinds[:1], gpu
 
 
+def _own_backend(group: Any) -> str | None:
+    """What the group runs on, if anycomm is its backend for the CPU."""
+    cpu = torch.device("cpu")
+    calls = getattr(group._get_backend(cpu), "calls", None) if cpu in group._device_types else None
+    return None if calls is None else str(calls.communicator.backend)
+
+
 def _on(place: str) -> contextlib.AbstractContextManager[object]:
     """Each thread has a current GPU of its own, which starts as the first."""
     return torch.cuda.device(place) if place.startswith("cuda") else contextlib.nullcontext()
@@ -97,10 +104,7 @@ def _group(
 ) -> Adoption:
     """`holdings` gives what may be or hold further groups, by name."""
     places, gpu = _places(group, wanted)
-    if communicator := getattr(group, "communicator", None):  # a group of our own backend
-        backend = communicator.backend
-    else:
-        backend = "torch-nccl" if gpu else "torch-gloo"
+    backend = "torch-nccl" if gpu else _own_backend(group) or "torch-gloo"
 
     def groups() -> list[LibraryGroup]:
         members = [(group, name, list(range(group.size()))), *_subgroups(group, holdings())]

@@ -47,8 +47,6 @@ class Group(GroupHealth):
         """The array framework that allocates memory on `device`."""
         self.check_setting: bool | None = None
         self.two_levels = True
-        self.embedded = False
-        """It ends as torch's groups do: with receives posted, and without the other ranks."""
         self._asking = threading.Lock()
         self._replies: list[Message] = []  # appended by the monitor thread, taken by the caller
 

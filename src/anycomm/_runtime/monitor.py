@@ -68,6 +68,9 @@ class Job:
         """Each rank's host. Start-up sets it and the next two; any thread reads them."""
         self.several_hosts = False
         self.local_rank = 0
+        self.embedded = False
+        """It stands for another library's group, and is like those: it fails without the process's
+        other jobs, and ends with receives posted and without the other ranks."""
         self.dump_requested = False
         """A signal handler sets it, as it can't safely send. The monitor clears it and sends."""
         # Any thread appends. Two may add the same fault, which is harmless: a group fails once.
@@ -119,7 +122,7 @@ class Job:
         if any(fault.text == known.text for known in self._faults):
             return
         self._faults.append(fault)
-        if fault.kind != "unavailable" and self.identities:
+        if fault.kind != "unavailable" and self.identities and not self.embedded:
             culprits = {self.identities[rank] for rank in fault.ranks}
             for other in list(jobs):
                 ranks = [rank for rank, who in enumerate(other.identities) if who in culprits]

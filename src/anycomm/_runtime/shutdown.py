@@ -29,7 +29,7 @@ class Closing:
 
     def __init__(self, group: Group, timeout: float | None = None, exiting: bool = False) -> None:
         self.group, self._timeout, self._exiting = group, timeout, exiting
-        self._drops_receives = exiting or group.embedded
+        self._drops_receives = exiting or group.job.embedded
         self._began = clock.now()
         self._known = group.raised or bool(group.companion and group.companion.raised)
         self._failure: BaseException | None = None
@@ -89,7 +89,7 @@ class Closing:
         group, absent = self.group, []
         try:
             if group.state == State.OPEN:
-                patience = EMBEDDED_SECONDS if group.embedded else self._timeout
+                patience = EMBEDDED_SECONDS if group.job.embedded else self._timeout
                 with group.begin("close", patience, self._began):
                     if group.size > 1:
                         absent = group.await_reply().get("absent", [])
@@ -105,7 +105,7 @@ class Closing:
         group.job.remove(group)
         if failure is not None:
             raise failure
-        if absent and not group.embedded:
+        if absent and not group.job.embedded:
             self._report_absent(absent)
 
     def _end_backends(self) -> None:

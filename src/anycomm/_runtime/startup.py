@@ -116,7 +116,7 @@ class Lifecycle:
 
     def embed(self) -> Embedded:
         """Put the communicator under another library's interface."""
-        self.group.embedded = True
+        self.group.job.embedded = True
         return Embedded(self.group.executor, self)
 
     def companion(self) -> Communicator:

@@ -307,4 +307,4 @@ def results_of_work(group, async_op):
         dist.broadcast(data(2), 1, group, async_op=True),
         dist.all_gather(slots(2), data(2), group, async_op=True),
     ]
-    return None, [[work.get_future().wait(), work.result(), work.is_completed()] for work in works]
+    return None, [[w.get_future().wait(), w.wait(), w.result(), w.is_completed()] for w in works]

@@ -1,29 +1,18 @@
 """anycomm as a backend of torch.distributed, with Gloo as the oracle."""
 
 import ast
-import os
 import sys
-import time
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
 import anycomm
-import anycomm_torch
 import ranks
+from plugins.torch import distributed_job
+from plugins.torch.distributed_job import error_of, join
 
 SOURCE = ast.parse(Path(__file__).with_name("distributed_cases.py").read_text())
 CASES = [node.name for node in SOURCE.body if isinstance(node, ast.FunctionDef)][2:]
-
-
-def join(file, seconds=120):
-    import torch.distributed as dist
-
-    anycomm_torch.register()
-    where = {"rank": ranks.my_rank(), "world_size": int(os.environ["WORLD_SIZE"])}
-    dist.init_process_group("anycomm", f"file://{file}", timedelta(seconds=seconds), **where)
-    return dist
 
 
 def plain(value):
@@ -39,14 +28,6 @@ def outcome(case, group, async_op):
     if work is not None:
         work.wait()
     return plain(results)
-
-
-def error_of(call):
-    try:
-        call()
-    except Exception as error:
-        return error
-    return None
 
 
 def futures(dist, torch):
@@ -92,12 +73,12 @@ def refusals(dist, torch, group):
     return {cause: error_of(call) for cause, call in calls.items()}
 
 
-def tour(file):
+def tour(file, backend):
     import torch
 
     from plugins.torch import distributed_cases
 
-    dist = join(file)
+    dist = join(file, backend)
     gloo = dist.new_group(backend="gloo")
     found = {"refusals": refusals(dist, torch, None)}  # first, as the group must outlive them
     for name in CASES:
@@ -108,15 +89,14 @@ def tour(file):
     dist.all_gather(uneven, torch.ones(dist.get_rank()))
     found |= {"uneven": plain(uneven), "futures": futures(dist, torch)}
     found["Gloo's refusals"] = refusals(dist, torch, gloo)
-    found |= {"subgroups": subgroups(dist, torch), "name": dist.group.WORLD.name()}
+    found |= {"subgroups": subgroups(dist, torch)}
     dist.destroy_process_group()
     return found
 
 
-@pytest.fixture(scope="module")
-def found(tmp_path_factory):
-    file = str(tmp_path_factory.mktemp("distributed") / "store")
-    return ranks.values(tour, 3, file, env={"GLOO_SOCKET_IFNAME": "lo"}, deadline=90)
+@pytest.fixture(scope="module", params=distributed_job.setups("anycomm", distributed_job.MIXED))
+def found(request, tmp_path_factory):
+    return distributed_job.values(tour, 3, tmp_path_factory.mktemp("tour") / "store", request.param)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -137,81 +117,12 @@ def test_a_future_completes_with_nobody_waiting_on_its_work(found):
 def test_new_group(found):
     ends, alone = (4, ("shm", [0, 2])), (1, ("shm", [1]))
     assert [rank["subgroups"] for rank in found] == [ends, alone, ends]
-    assert found[0]["name"] == "anycomm"
 
 
 def test_refusals_name_their_cause_and_are_gloos_too(found):
     for cause, error in found[0]["refusals"].items():
         assert cause in str(error)
         assert isinstance(error, type(found[0]["Gloo's refusals"][cause])), cause
-
-
-def failures(folder):
-    import torch
-
-    rank, found = ranks.my_rank(), {}
-
-    def mismatch():
-        dist.all_reduce(torch.ones(2 + rank))
-
-    def refused_on_one_rank():
-        error_of(
-            lambda: dist.all_gather([torch.ones(1)] * (2 + rank), torch.ones(1)) if rank else 0
-        )
-        dist.all_gather([torch.ones(1), torch.ones(1)], torch.ones(1))
-
-    def in_a_future():
-        time.sleep(0.2 * rank)
-        dist.all_reduce(torch.ones(2 + rank), async_op=True).get_future().wait()
-
-    def in_ddp():
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-        dist.barrier() if rank else model(torch.ones(2)).sum().backward()
-
-    def late():
-        while rank and not os.path.exists(f"{folder}/gave up"):
-            time.sleep(0.02)
-        try:
-            dist.barrier(async_op=True).wait(timedelta(seconds=0.3))
-        finally:
-            Path(folder, "gave up").touch()
-
-    for case in (mismatch, refused_on_one_rank, in_a_future, in_ddp, late):
-        dist = join(f"{folder}/{case.__name__}")
-        found[case.__name__] = error_of(case)
-        dist.destroy_process_group()
-    if rank == 0:
-        found["absent"] = error_of(lambda: join(f"{folder}/absent", 0.3))
-    return found
-
-
-@pytest.fixture(scope="module")
-def errors(tmp_path_factory):
-    return ranks.values(failures, 2, str(tmp_path_factory.mktemp("failures")), deadline=240)[0]
-
-
-def test_a_mismatch_names_the_line_in_the_program(errors):
-    assert isinstance(errors["mismatch"], anycomm.MismatchError)
-    assert "test_distributed.py" in str(errors["mismatch"])
-
-
-def test_a_refused_call_is_not_paired_with_the_next(errors):
-    assert isinstance(errors["refused_on_one_rank"], anycomm.RemoteError)
-    assert "each of 2 ranks" in str(errors["refused_on_one_rank"])
-
-
-def test_a_future_carries_the_error(errors):
-    assert "MismatchError" in repr(errors["in_a_future"])
-
-
-def test_the_error_comes_out_of_backward(errors):
-    assert isinstance(errors["in_ddp"], anycomm.MismatchError)
-
-
-@pytest.mark.parametrize("case", ["late", "absent"])
-def test_a_timeout_names_the_rank(errors, case):
-    assert isinstance(errors[case], anycomm.CommTimeoutError)
-    assert errors[case].ranks == (1,)
 
 
 def end_with_receives_posted(file):

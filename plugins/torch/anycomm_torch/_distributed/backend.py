@@ -14,12 +14,12 @@ from anycomm_torch._distributed.calls import COLLECTIVES, Calls, Collective
 from anycomm_torch._distributed.start import connect
 from anycomm_torch._distributed.work import TorchWork
 
-HAS_PYTHON_BACKENDS = "rank" in (c10d.Backend.__init__.__doc__ or "")
+_HAS_PYTHON_BACKENDS = "rank" in (c10d.Backend.__init__.__doc__ or "")
 """Whether Python can implement a `Backend`, as it can from torch 2.14."""
 
 
-class _Methods:
-    """Their names and arguments are torch's."""
+class AnycommBackend:
+    """The methods' names and arguments are torch's."""
 
     def __init__(self, calls: Calls, name: str) -> None:
         self.calls, self._name = calls, name
@@ -67,7 +67,7 @@ class _Methods:
 
 
 def _collective_method(collective: Collective) -> Callable[..., Any]:
-    def method(self: _Methods, *arguments: Any) -> Any:
+    def method(self: AnycommBackend, *arguments: Any) -> Any:
         if len(arguments) < collective.arguments:
             arguments += (collective.options(),)
         inputs = arguments[: min(2, len(arguments) - 1)][-1:]
@@ -80,16 +80,19 @@ def _collective_method(collective: Collective) -> Callable[..., Any]:
 
 
 for _method, _collective in COLLECTIVES.items():
-    setattr(_Methods, _method, _collective_method(_collective))
-_Methods.allreduce_sparse = _Methods.allreduce  # type: ignore[attr-defined]
+    setattr(AnycommBackend, _method, _collective_method(_collective))
+AnycommBackend.allreduce_sparse = AnycommBackend.allreduce  # type: ignore[attr-defined]
 
 
-class PythonBackend(_Methods, c10d.Backend):  # type: ignore[misc]
+class PythonBackend(AnycommBackend, c10d.Backend):  # type: ignore[misc]
     supports_splitting = True
+    # The base class's properties would each call themselves.
+    supports_coalescing = supports_time_estimate = supports_shrinking = False
+    supports_reconfigure = supports_window = False
 
     def __init__(self, store: Any, calls: Calls, name: str) -> None:
         c10d.Backend.__init__(self, calls.rank, calls.size)
-        _Methods.__init__(self, calls, name)
+        AnycommBackend.__init__(self, calls, name)
         self._options = c10d.Backend.Options(name, calls.timeout)
 
     @property
@@ -103,8 +106,9 @@ class PythonBackend(_Methods, c10d.Backend):  # type: ignore[misc]
         return PythonBackend(store, calls, self._name)
 
 
-class InterceptedGloo(_Methods, dist.ProcessGroupGloo):  # type: ignore[misc]
-    """Before 2.14 a backend must be one of torch's own, and `kernels` brings its calls here.
+class InterceptedGloo(AnycommBackend, dist.ProcessGroupGloo):  # type: ignore[misc]
+    """`kernels` brings its calls here. Before 2.14 a backend must be one of torch's own, and in any
+    version DDP's C++ casts one that is named gloo to that class.
 
     Its Gloo connects only if C++ uses it in some other way, as `split_group` does.
     """
@@ -121,7 +125,8 @@ class InterceptedGloo(_Methods, dist.ProcessGroupGloo):  # type: ignore[misc]
         else:
             options._devices = [gloo.create_default_device(lazy_init=True)]
         gloo.__init__(self, store, calls.rank, calls.size, options)
-        _Methods.__init__(self, calls, name)
+        AnycommBackend.__init__(self, calls, name)
 
 
-AnycommBackend = PythonBackend if HAS_PYTHON_BACKENDS else InterceptedGloo
+def backend_class(name: str) -> Any:
+    return PythonBackend if _HAS_PYTHON_BACKENDS and name != "gloo" else InterceptedGloo

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from anycomm_torch._distributed import kernels
-from anycomm_torch._distributed.backend import HAS_PYTHON_BACKENDS, AnycommBackend
+from anycomm_torch._distributed.backend import InterceptedGloo, backend_class
 from anycomm_torch._distributed.group import AnycommGroup
 from anycomm_torch._distributed.start import connect
 
@@ -24,13 +24,13 @@ def create(name: str, store: Any, rank: int, size: int, timeout: timedelta) -> A
     made = _group_being_made()
     names = made["backend_config"].get_device_backend_map() if made else {"cpu": name}
     ours = [device_type for device_type in names if names[device_type] == name]
-    backend = AnycommBackend(store, connect(store, rank, size, timeout), name)
+    backend = backend_class(name)(store, connect(store, rank, size, timeout), name)
     if len(ours) == len(names):
-        if not HAS_PYTHON_BACKENDS:
+        if isinstance(backend, InterceptedGloo):
             kernels.install("cpu")
         return AnycommGroup(made.get("prefix_store", store), backend, ours)
     for device_type in ours:
         kernels.install(device_type)
-    # Before 2.14, C++ neither keeps the backend alive nor shuts it down.
+    # C++ neither keeps an InterceptedGloo alive nor shuts it down.
     weakref.finalize(made["pg"], backend.shutdown).atexit = False
     return backend

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from anycomm_torch._distributed import kernels
-from anycomm_torch._distributed.backend import HAS_PYTHON_BACKENDS
+from anycomm_torch._distributed.backend import InterceptedGloo
 from anycomm_torch._distributed.calls import COLLECTIVES, Collective
 from anycomm_torch._distributed.tensors import may_skip_dispatcher
 
@@ -20,6 +20,8 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
     An ordinary call goes straight to the communicator, since the dispatcher would take longer than
     a small one does. Any other goes through a plain ProcessGroup that has the same backend.
     """
+
+    supports_reconfigure = supports_window = False  # the base class's would call themselves
 
     def __init__(self, store: Any, backend: Any, device_types: Iterable[str]) -> None:
         calls = backend.calls
@@ -34,7 +36,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
                 group._register_backend(torch.device(device_type), kind, backend)
 
     def _dispatch(self, method: str, args: Any, keywords: Any) -> Any:
-        if not HAS_PYTHON_BACKENDS and torch.cuda.is_initialized():
+        if isinstance(self._backend, InterceptedGloo) and torch.cuda.is_initialized():
             kernels.install("cuda")
         given = self._backend.given
         given.work = None
@@ -76,6 +78,9 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._backend.set_timeout(timeout)
+
+    def _enable_collectives_timing(self) -> None:
+        """As on Gloo, it changes nothing."""
 
     def _set_sequence_number_for_group(self) -> None:
         """It starts at 0 on every rank."""

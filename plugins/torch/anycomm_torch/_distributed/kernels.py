@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
-from torch.distributed import distributed_c10d
 
 from anycomm_torch._distributed.backend import AnycommBackend
 from anycomm_torch._distributed.calls import COLLECTIVES
@@ -40,17 +40,14 @@ class _Holder(dist.ProcessGroup):  # type: ignore[misc]
         return self.work
 
 
-def _options(kind: Any, given: dict[str, Any]) -> Any:
-    opts = kind()
-    opts.asyncOp = given["async_op"]
-    opts.timeout = timedelta(milliseconds=given.get("timeout", -1))
-    if "reduce_op" in given:
-        opts.reduceOp = dist.ReduceOp.RedOpType(given["reduce_op"].op())
-    if "root_rank" in given:
-        opts.rootRank = given["root_rank"]
-    if "root_tensor" in given:
-        opts.rootTensor = given["root_tensor"]
-    return opts
+def _options(given: dict[str, Any]) -> SimpleNamespace:
+    return SimpleNamespace(
+        asyncOp=given["async_op"],
+        timeout=timedelta(milliseconds=given.get("timeout", -1)),
+        reduceOp=dist.ReduceOp.RedOpType(given["reduce_op"].op()) if "reduce_op" in given else None,
+        rootRank=given.get("root_rank"),
+        rootTensor=given.get("root_tensor"),
+    )
 
 
 def _call(backend: Any, method: str, tensors: tuple[Any, ...], given: dict[str, Any]) -> Any:
@@ -59,7 +56,7 @@ def _call(backend: Any, method: str, tensors: tuple[Any, ...], given: dict[str, 
     if method not in COLLECTIVES:
         return getattr(backend, method)(*tensors, *given.values())
     sizes = [value for name, value in given.items() if name.endswith("split_sizes")]
-    opts = _options(COLLECTIVES[method].options, given)
+    opts = _options(given)
     return getattr(backend, method)(*(tensors if method != "barrier" else ()), *sizes, opts)
 
 
@@ -76,12 +73,24 @@ def _pass_on(operator: Any, owner: Any, backend: Any, tensors: Any, rest: tuple[
     return operator.redispatch(_SPARE_KEYS, *tensors, group.boxed(), *rest)
 
 
+def _returns_to_python(caller: FrameType, spellings: set[str]) -> bool:
+    """Whether that frame has called the group's method, and not C++ that goes on to use the Work."""
+    names = caller.f_code.co_names
+    if "_broadcast_coalesced" in names or c10d._allow_inflight_collective_as_graph_input():
+        return False
+    return not spellings.isdisjoint(names)
+
+
 def _kernel(operator: Any, method: str, key: str) -> Callable[..., Any]:
     schema = operator._schema
     names = [argument.name for argument in schema.arguments]
     at = names.index("process_group")
     defaults = {each.name: each.default_value for each in schema.arguments[at + 1 :]}
     device = torch.device("cuda" if "CUDA" in key else "cpu")
+    spellings = {
+        method,
+        *(name for name in COLLECTIVES if COLLECTIVES[name] is COLLECTIVES.get(method)),
+    }
 
     def kernel(*arguments: Any) -> Any:
         group = dist.ProcessGroup.unbox(arguments[at])
@@ -94,12 +103,8 @@ def _kernel(operator: Any, method: str, key: str) -> Callable[..., Any]:
         work = _call(backend, method, arguments[:at], given)
         if not schema.returns:
             return None
-        # torch's own functions hold on to the Work itself, if it lives until they have it.
-        if (
-            sys._getframe(1).f_globals is vars(distributed_c10d)
-            and not c10d._allow_inflight_collective_as_graph_input()
-        ):
-            backend.given.kept = work
+        if _returns_to_python(sys._getframe(1), spellings):
+            backend.given.kept = work  # Python then gets the Work itself, if it still lives
         else:
             work = dist.ProcessGroup.barrier(_Holder(work), c10d.BarrierOptions())
         return work.boxed() if len(schema.returns) == 1 else (arguments[0], work.boxed())

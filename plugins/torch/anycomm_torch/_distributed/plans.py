@@ -100,15 +100,19 @@ def _hand_out(whole: Any, parts: Sequence[Any]) -> Steps:
 # Reductions
 
 
+def _spelling(op: Any) -> str:
+    return f"ReduceOp.{getattr(op, 'op', op).name}"
+
+
 def _reduction(opts: Any, tensor: Any) -> str:
     name = _REDUCTIONS.get(hash(opts.reduceOp))
     if name is None:
-        raise InvalidArgument(f"ReduceOp.{opts.reduceOp.op.name} is only for NCCL")
+        raise InvalidArgument(f"{_spelling(opts.reduceOp)} is only for NCCL")
     dtype = tensor.dtype
     if dtype not in (_INTEGERS if name[0] == "b" else _KNOWN) or (
         name == "avg" and dtype is torch.bool
     ):
-        raise InvalidArgument(f"{dtype} has no ReduceOp.{opts.reduceOp.op.name}")
+        raise InvalidArgument(f"{dtype} has no {_spelling(opts.reduceOp)}")
     return name
 
 
