@@ -67,7 +67,7 @@ EXTENSIONS = [
     extension(f"{NCCL}/_calls.pyx"),
     # Plain Python, compiled because the adapters run for every array of every call.
     *map(extension, ADAPTERS),
-    extension(f"{TORCH}/tensors.pyx"),
+    *map(extension, sorted(glob(f"{TORCH}/*.pyx"))),
     # Plain Python too, compiled for speed and so that torch.compile doesn't trace into it.
     *(extension(f"{TORCH}/{name}.py") for name in ("calls", "group", "plans", "work")),
 ]

@@ -69,7 +69,11 @@ class Job:
 def measure(jobs: list[Job], rounds: int, seconds: float) -> list[list[float]]:
     for job in jobs:
         job.block(2)  # warms up; DDP rebuilds its buckets in the second step
-    counts = [max(1, round(seconds / job.block(3))) for job in jobs]
+    counts = [3] * len(jobs)
+    for _ in range(2):  # a short block is mostly the ranks' waking up
+        counts = [
+            max(1, round(seconds / job.block(n))) for job, n in zip(jobs, counts, strict=True)
+        ]
     times: list[list[float]] = [[] for _ in jobs]
     for index in range(rounds):
         for turn in range(len(jobs)):

@@ -43,7 +43,7 @@ def all_reduce_bitwise(x: Any) -> Made:
 
 
 def all_reduce_transposed(x: Any) -> Made:
-    return all_reduce(x.view(2, -1).t())
+    return all_reduce(x.view(1 << len(x).bit_length() // 2, -1).t())
 
 
 def all_reduce_sparse(x: Any) -> Made:

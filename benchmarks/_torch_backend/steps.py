@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -54,6 +55,8 @@ def _step(model: Any, seed: int) -> Made:
 
 def ddp_step(x: Any) -> Made:
     model = nn.parallel.DistributedDataParallel(_transformer(), bucket_cap_mb=3)
+    if dist.get_backend() == "fake":  # whose futures hold no tensor
+        model.register_comm_hook(None, noop_hook)
     return _step(model, dist.get_rank())
 
 

@@ -11,7 +11,7 @@ from anycomm._core.arguments cimport check_result, result_of, source_of, target_
 from anycomm._core.buffer cimport (
     COMPLEX64, COMPLEX128, ITEMSIZE, UINT8, Buffer, buffer_of, dlpack_code, span_of,
 )
-from anycomm._core.dlpack cimport DL_CPU, DLExchange, DLTensor
+from dlpack cimport DL_CPU, DLExchange, DLTensor
 from anycomm._core.drivers cimport Driver
 from anycomm._core.operations cimport Operation
 from anycomm._core.results cimport deferred, resolve_each

@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport llabs
 
 from anycomm._core.buffer cimport DTYPE_COUNT, ITEMSIZE
-from anycomm._core.dlpack cimport DLExchange
+from dlpack cimport DLExchange
 from anycomm._core.foreign cimport says_read_only
 from anycomm._core.operations cimport (
     APART, IN_PLACE, ONE_ROW, SAME_ROWS, SCATTER, STACKED, Operation,

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t
 from span cimport Layout, Span
 
-from anycomm._core.dlpack cimport DLTensor
+from dlpack cimport DLTensor
 
 cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(void *)

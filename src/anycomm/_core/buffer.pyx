@@ -11,7 +11,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 from span cimport Span, copy_whole
 
-from anycomm._core.dlpack cimport DL_CPU, DL_CUDA, DL_EXTENSION, DLManaged, DLTensor
+from dlpack cimport DL_CPU, DL_CUDA, DL_EXTENSION, DLManaged, DLTensor
 
 from anycomm._device import CPU as _CPU, Device
 from anycomm._dtypes import ALL_DTYPES, FLOAT8, ITEMSIZE as _ITEMSIZE

@@ -26,8 +26,8 @@ class Embedded:
         root: int | None,
         async_op: bool,
         timeout: float | None,
-        label: str | None,
-        further: Iterator[object] | None,
+        label: str | None = None,
+        further: Iterator[object] | None = None,
     ) -> Any: ...
     def pairwise(
         self, sends: dict[int, list[Any]], recvs: dict[int, list[Any]]

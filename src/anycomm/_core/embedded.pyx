@@ -40,7 +40,7 @@ cdef class Embedded:
         self.context = Context.of(executor.collective_driver, HOST_MEMORY)
 
     def collective(
-        self, name, x, out, reduction, root, bint async_op, timeout, str label, further
+        self, name, x, out, reduction, root, bint async_op, timeout, str label=None, further=None
     ):
         """One of the communicator's fixed-shape collectives.
 

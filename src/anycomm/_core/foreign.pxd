@@ -1,4 +1,4 @@
-from anycomm._core.dlpack cimport DLExchange
+from dlpack cimport DLExchange
 
 cdef int check_meaning(object array) except -1
 cdef bint has_own_interfaces(object array_type) except -1

@@ -3,7 +3,7 @@
 from cpython.buffer cimport PyObject_CheckBuffer
 from libc.stdint cimport uint64_t
 
-from anycomm._core.dlpack cimport DL_COPIED, DL_READ_ONLY, DLExchange, DLVersioned
+from dlpack cimport DL_COPIED, DL_READ_ONLY, DLExchange, DLVersioned
 
 import numpy as np
 

@@ -13,7 +13,7 @@ from anycomm._core cimport buffer
 from anycomm._core.buffer cimport (
     DTYPE_COUNT, ITEMSIZE, UINT8, Buffer, code_of, copy, dlpack_code, host_buffer, unsupported,
 )
-from anycomm._core.dlpack cimport (
+from dlpack cimport (
     DL_COPIED, DL_CPU, DL_READ_ONLY, DLExchange, DLManaged, DLTensor, DLVersioned,
 )
 from anycomm._core.foreign cimport check_meaning, has_own_interfaces

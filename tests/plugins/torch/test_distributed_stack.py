@@ -133,6 +133,19 @@ def a_dispatch_mode_sees_each_call(torch, dist, path):
 
 
 @case
+def a_function_mode_sees_each_call(torch, dist, path):
+    class Recording(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    seen, x = [], torch.ones(1)
+    with Recording():
+        dist.all_reduce(x)
+    assert dist.all_reduce in seen and x.item() == 2
+
+
+@case
 def a_model_that_holds_a_group_is_copied(torch, dist, path):
     ddp = copy.deepcopy(torch.nn.parallel.DistributedDataParallel(model(torch)))
     assert_gradients_average(torch, dist, ddp, model(torch))
@@ -162,6 +175,17 @@ def a_forked_loader_leaves_the_group_working(torch, dist, path):
     for step, x in enumerate(loader):
         dist.all_reduce(x)
         assert x.item() == 2 * step
+
+
+@case
+def a_groups_hooks_see_each_call(torch, dist, path):
+    """Last, since it ends the process's shortcuts. Groups have hooks from torch 2.14."""
+    if hasattr(dist.ProcessGroup, "register_pre_hook"):
+        seen = []
+        dist.group.WORLD.register_pre_hook(1, lambda call: seen.append("before"))
+        dist.group.WORLD.register_post_hook(1, lambda call: seen.append("after"))
+        dist.all_reduce(torch.ones(1))
+        assert seen == ["before", "after"]
 
 
 def job(folder, backend):

@@ -1,4 +1,4 @@
-"""When the torch backend's calls return, and what they raise when the ranks disagree or are late."""
+"""When the torch backend's calls return, and what they raise when ranks disagree or are late."""
 
 import inspect
 import time
@@ -58,8 +58,8 @@ def calls(torch, dist, n):
     ]
 
 
-def assert_names_its_line(error, call):
-    assert isinstance(error, anycomm.MismatchError) and isinstance(error, RuntimeError), error
+def assert_names_its_line(error, call, kind=anycomm.MismatchError):
+    assert isinstance(error, kind) and isinstance(error, RuntimeError), error
     assert f"test_distributed_waits.py:{inspect.getsourcelines(call)[1]}" in str(error), error
 
 
@@ -101,10 +101,9 @@ def a_mismatch_names_the_programs_line_in_every_call(torch, dist, path):
 def a_mismatch_names_the_line_of_a_functional_collective(torch, dist, path):
     from torch.distributed._functional_collectives import all_reduce
 
-    def call(x=torch.ones(2 + dist.get_rank())): all_reduce(x, "sum", dist.group.WORLD).wait()  # fmt: skip
-
-    error = error_of(call)
-    assert f"test_distributed_waits.py:{call.__code__.co_firstlineno}" in str(error), error
+    x = torch.ones(2 + dist.get_rank())
+    call = lambda: all_reduce(x, "sum", dist.group.WORLD).wait()  # noqa: E731
+    assert_names_its_line(error_of(call), call, RuntimeError)  # it has come through C++
 
 
 @case

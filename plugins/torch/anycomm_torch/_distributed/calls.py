@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch._C import _distributed_c10d as c10d
 from torch._C._dynamo.eval_frame import set_eval_frame
@@ -18,6 +18,8 @@ from anycomm_torch._distributed.work import DONE, CollectiveWork, MessageWork, T
 
 if TYPE_CHECKING:
     from anycomm._core.embedded import Embedded
+
+T = TypeVar("T")
 
 
 class Collective(NamedTuple):
@@ -69,6 +71,17 @@ def _further(plan: Plan, errors: list[anycomm.CommError]) -> Iterator[object]:
     copy_back(plan.copies)
 
 
+def _guarded(call: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    compiler = set_eval_frame(None)  # or torch.compile would compile what this calls
+    try:
+        return call(*arguments)
+    except anycomm.CommError as error:
+        as_runtime_error(error)
+        raise
+    finally:
+        set_eval_frame(compiler)
+
+
 class Calls:
     def __init__(self, communicator: anycomm.Communicator, timeout: timedelta) -> None:
         self.communicator, self.rank, self.size = communicator, communicator.rank, communicator.size
@@ -79,14 +92,15 @@ class Calls:
         self.set_timeout(timeout)
 
     def collective(self, collective: Collective, arguments: Sequence[Any]) -> TorchWork:
-        compiler = set_eval_frame(None)  # or torch.compile would compile what this calls
-        try:
-            return self._collective(collective, arguments)
-        except anycomm.CommError as error:
-            as_runtime_error(error)
-            raise
-        finally:
-            set_eval_frame(compiler)
+        return _guarded(self._collective, (collective, arguments))
+
+    def plain_all_reduce(
+        self, tensor: Any, x: Any, reduction: str, async_op: bool
+    ) -> TorchWork | None:
+        """Gives what `torch.distributed.all_reduce` does. `x` is on the tensor's own memory."""
+        arguments = "all_reduce", x, None, reduction, None, async_op, None
+        request = _guarded(self.embedded.collective, arguments)
+        return CollectiveWork(self, tensor, [request], []) if async_op else None
 
     def _collective(self, collective: Collective, arguments: Sequence[Any]) -> TorchWork:
         embedded, opts = self.embedded, arguments[-1]
@@ -113,27 +127,19 @@ class Calls:
         return CollectiveWork(self, arguments[0] if len(arguments) > 1 else (), requests, errors)
 
     def send(self, tensors: Sequence[Any], peer: int, tag: int) -> TorchWork:
-        return self._message(True, plans.only(tensors), peer, tag)
+        return _guarded(self._message, (True, plans.only(tensors), peer, tag))
 
     def recv(self, tensors: Sequence[Any], peer: int, tag: int) -> TorchWork:
-        return self._message(False, plans.only(tensors), peer, tag)
+        return _guarded(self._message, (False, plans.only(tensors), peer, tag))
 
     def recv_anysource(self, tensors: Sequence[Any], tag: int) -> TorchWork:
-        return self._message(False, plans.only(tensors), None, tag)
+        return _guarded(self._message, (False, plans.only(tensors), None, tag))
 
     def _message(self, sending: bool, tensor: Any, peer: Any, tag: int) -> TorchWork:
-        compiler = set_eval_frame(None)
-        try:
-            if sending:
-                return MessageWork(tensor, self._mailbox.send(source(tensor), peer, tag), None)
-            copies: list[Any] = []
-            message = self._mailbox.receive(target(tensor, copies), peer, tag)
-            return MessageWork(tensor, message, copies)
-        except anycomm.CommError as error:
-            as_runtime_error(error)
-            raise
-        finally:
-            set_eval_frame(compiler)
+        if sending:
+            return MessageWork(tensor, self._mailbox.send(source(tensor), peer, tag), None)
+        copies: list[Any] = []
+        return MessageWork(tensor, self._mailbox.receive(target(tensor, copies), peer, tag), copies)
 
     def monitored_barrier(self, timeout: timedelta | None) -> None:
         """As on Gloo, only rank 0 minds the timeout, and the errors begin with Gloo's words."""
@@ -142,7 +148,7 @@ class Calls:
         limit = max(timeout.total_seconds(), 1e-9) if self.rank == 0 else None
         label = "monitored_barrier()"
         try:
-            self.embedded.collective("barrier", None, None, None, None, False, limit, label, None)
+            self.embedded.collective("barrier", None, None, None, None, False, limit, label)
         except anycomm.CommError as error:
             late = ", ".join(str(rank) for rank in error.ranks if rank)
             if self.rank:

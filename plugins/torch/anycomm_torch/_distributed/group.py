@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anycomm_torch._distributed import kernels
+from anycomm_torch._distributed import kernels, shortcut
 from anycomm_torch._distributed.backend import InterceptedGloo
 from anycomm_torch._distributed.calls import COLLECTIVES, Collective
-from anycomm_torch._distributed.tensors import may_skip_dispatcher
+from anycomm_torch._distributed.tensors import always_dispatch, may_skip_dispatcher
 
 
 class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -111,3 +111,17 @@ _barrier = _collective_method("barrier", COLLECTIVES["barrier"])
 for _name, _collective in COLLECTIVES.items():
     if hasattr(dist.ProcessGroup, _name) and _name != "barrier":
         setattr(AnycommGroup, _name, _collective_method(_name, _collective))
+
+
+def _hook_method(name: str) -> Callable[..., Any]:
+    def method(self: AnycommGroup, *args: Any, **keywords: Any) -> Any:
+        always_dispatch()  # it is the plain group's methods that run hooks
+        return getattr(self._plain, name)(*args, **keywords)
+
+    return method
+
+
+for _name in vars(dist.ProcessGroup):
+    if _name.endswith(("register_pre_hook", "register_post_hook")):
+        setattr(AnycommGroup, _name, _hook_method(_name))
+shortcut.install(AnycommGroup)

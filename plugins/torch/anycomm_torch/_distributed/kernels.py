@@ -74,7 +74,7 @@ def _pass_on(operator: Any, owner: Any, backend: Any, tensors: Any, rest: tuple[
 
 
 def _returns_to_python(caller: FrameType, spellings: set[str]) -> bool:
-    """Whether that frame has called the group's method, and not C++ that goes on to use the Work."""
+    """Whether that frame has called the group's method, and not C++ that will use the Work."""
     names = caller.f_code.co_names
     if "_broadcast_coalesced" in names or c10d._allow_inflight_collective_as_graph_input():
         return False

@@ -28,8 +28,14 @@ _FLOATS = frozenset(dtype for dtype in DTYPES.values() if dtype.is_floating_poin
 _INTEGERS = frozenset(dtype for dtype in DTYPES.values() if not dtype.is_complex) - _FLOATS
 _KNOWN = frozenset(DTYPES.values())
 _UFUNCS = {
-    **{"sum": np.add, "avg": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum},
-    **{"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor},
+    "sum": np.add,
+    "avg": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "band": np.bitwise_and,
+    "bor": np.bitwise_or,
+    "bxor": np.bitwise_xor,
 }
 _DIRECT_BYTES = 64 << 10
 """From this length the tensors of a gather's or scatter's list are not copied to one buffer."""

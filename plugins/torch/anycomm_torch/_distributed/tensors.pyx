@@ -5,7 +5,9 @@ reducing a 0-d loss with `zeros(1)`. Nor does it tell autograd that it has writt
 """
 
 cimport numpy as cnp
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_INCREF
+from dlpack cimport DL_COMPLEX, DL_CPU, DLExchange, DLTensor
 from libc.stdint cimport uintptr_t
 
 import numpy as np
@@ -20,6 +22,9 @@ cdef extern from "numpy/arrayobject.h":
     object PyArray_NewFromDescr(void *, void *, int, cnp.npy_intp *, void *, void *, int, void *)
     void *ndarray_type "((void *)&PyArray_Type)"
 
+cdef extern from "tiled_copy.h":
+    bint tiled_copy(const DLTensor *, const DLTensor *) nogil
+
 cdef extern from "Python.h":
     void *PyEval_GetGlobals()
 
@@ -27,10 +32,12 @@ cdef object ARRAYS = TorchArrays(), BYTE = np.dtype("uint8")
 cdef object TENSOR = torch.Tensor, PARAMETER = torch.nn.Parameter
 cdef dict NAMES = {dtype: name for name, dtype in DTYPES.items()}
 cdef dict numpy_dtypes = {}  # a cache
-cdef object data_ptr = TENSOR.data_ptr, numel = TENSOR.numel, is_neg = TENSOR.is_neg
-cdef object is_contiguous = TENSOR.is_contiguous
+cdef object is_neg = TENSOR.is_neg
+cdef DLExchange *exchange = <DLExchange *>PyCapsule_GetPointer(
+    TENSOR.__dlpack_c_exchange_api__, "dlpack_exchange_api"
+)
 # Each gives true while something wants to see calls on their way through torch's dispatcher.
-cdef tuple OBSERVERS = (
+cdef tuple observers = (
     torch._C._len_torch_dispatch_stack,
     torch._C._autograd._profiler_enabled,
     torch._C._are_functorch_transforms_active,
@@ -67,6 +74,19 @@ cdef object array_at(uintptr_t address, cnp.npy_intp count, dtype, owner):
     return array
 
 
+cdef bint describe(tensor, DLTensor *found) except -1:
+    """Whether the tensor's values are in host memory of its own, in any order."""
+    try:
+        exchange.describe(<void *>tensor, found)
+    except (BufferError, RuntimeError, ValueError):
+        return False
+    if found.device_type != DL_CPU or is_neg(tensor):
+        return False
+    if found.code == DL_COMPLEX and tensor.is_conj():
+        return False
+    return is_in_memory(tensor, <uintptr_t>found.data + found.byte_offset)
+
+
 cdef object flat(tensor):
     """An array on the tensor's own memory, if that is the host's and holds its values in order."""
     kind = tensor.dtype
@@ -75,20 +95,28 @@ cdef object flat(tensor):
         if kind not in NAMES:
             return None
         dtype = numpy_dtypes[kind] = numpy_dtype(NAMES[kind])
-    try:
-        if not (tensor.is_cpu and is_contiguous(tensor)) or is_neg(tensor):
-            return None
-        address = data_ptr(tensor)
-    except RuntimeError:
-        return None
-    cdef cnp.npy_intp count = numel(tensor)
-    if not count:
-        return np.empty(0, dtype)
-    if cnp.PyTypeNum_ISCOMPLEX(dtype.type_num) and tensor.is_conj():
-        return None
-    if <uintptr_t>address % dtype.alignment or not is_in_memory(tensor, address):
-        return None
-    return array_at(address, count, dtype, tensor)
+    cdef DLTensor found
+    if not describe(tensor, &found):
+        return None if tensor.numel() else np.empty(0, dtype)
+    cdef cnp.npy_intp count = 1
+    cdef int axis
+    for axis in reversed(range(found.ndim)):
+        if found.shape[axis] != 1 and found.strides[axis] != count:
+            return None if tensor.numel() else np.empty(0, dtype)
+        count *= found.shape[axis]
+    cdef uintptr_t address = <uintptr_t>found.data + found.byte_offset
+    return None if address % dtype.alignment else array_at(address, count, dtype, tensor)
+
+
+cdef int assign(tensor, values) except -1:
+    cdef DLTensor to, origin
+    cdef bint copied = describe(tensor, &to) and describe(values, &origin)
+    if copied:
+        with nogil:
+            copied = tiled_copy(&to, &origin)
+    if not copied:
+        ARRAYS.assign(tensor, values)
+    return 0
 
 
 cdef object as_bytes(tensor):
@@ -102,7 +130,7 @@ cdef object host_copy(tensor, bint filled):
     ARRAYS.export(tensor)  # which says why, if it is no array in memory
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     if filled:
-        ARRAYS.assign(copy, tensor)
+        assign(copy, tensor)
     return copy
 
 
@@ -130,7 +158,7 @@ def target(tensor, list copies, bint is_read=False):
 
 def copy_back(list copies):
     for tensor, result in copies:
-        ARRAYS.assign(tensor, result)
+        assign(tensor, result)
 
 
 def apart(cnp.ndarray x, cnp.ndarray out, Py_ssize_t rank=-1):
@@ -158,12 +186,29 @@ cdef bint are_plain(values) except -1:
     return True
 
 
+cdef bint is_observed() except -1:
+    for observes in observers:
+        if observes():
+            return True
+    return False
+
+
 def may_skip_dispatcher(arguments):
     """Whether torch's dispatcher would only pass these tensors on, and nothing would see it."""
-    for observes in OBSERVERS:
-        if observes():
-            return False
-    return are_plain(arguments)
+    return not is_observed() and are_plain(arguments)
+
+
+def lone_array(tensor):
+    """The array on a real tensor's own memory, if it has one and may skip the dispatcher."""
+    if (type(tensor) is not TENSOR and type(tensor) is not PARAMETER) or is_observed():
+        return None
+    array = flat(tensor)
+    return None if array is None or cnp.PyArray_ISCOMPLEX(<cnp.ndarray>array) else array
+
+
+def always_dispatch():
+    global observers
+    observers += (lambda: True,)
 
 
 def is_called_from(module):

@@ -27,5 +27,6 @@ cdef enum:
     DL_CPU = 1
     DL_CUDA = 2
     DL_EXTENSION = 12
+    DL_COMPLEX = 5  # a dtype's code
     DL_READ_ONLY = 1
     DL_COPIED = 2  # so a write would not reach the array

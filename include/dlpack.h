@@ -1,4 +1,7 @@
 /* The parts of the DLPack 1.x ABI that anycomm reads and writes. */
+#ifndef ANYCOMM_DLPACK_H
+#define ANYCOMM_DLPACK_H
+
 #include <stdint.h>
 
 typedef struct {
@@ -31,3 +34,5 @@ typedef struct {
     void *import_managed;
     int (*describe)(void *object, DLTensor *out);
 } DLExchange;
+
+#endif
