@@ -32,7 +32,7 @@ lint: .venv/installed ## ruff, mypy and the import contracts
 test: setup lint ## lint, then every test that isn't marked slow
 	$(DEV) pytest -m "not slow" -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-slow: setup .venv-cuda/installed ## the long and the huge tests, one at a time
+test-slow: setup .venv-cuda/installed .venv/slow ## the long and the huge tests, one at a time
 	$(DEV) pytest -m slow $(ARGS)
 
 test-gpu: ## check the GPU backends that $(PYTHON) has, on real GPUs
@@ -65,6 +65,10 @@ clean: ## remove the environments and all that was built
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(BUILD_TOOLS)
 	ANYCOMM_SKIP_COMPILE=1 $(@D)/bin/pip install --quiet --no-build-isolation $(PACKAGES)
+	touch $@
+
+.venv/slow: .venv/installed requirements-slow.txt
+	.venv/bin/pip install --quiet -r requirements-slow.txt
 	touch $@
 
 # Only what has changed is compiled, so a second environment finds the work done.

@@ -29,8 +29,6 @@ def register() -> None:
 
 
 def _replace_gloo(torch: object) -> None:
-    if (value := os.environ.get("ANYCOMM_REPLACE_GLOO", "1")) != "1":
-        raise ValueError(f"ANYCOMM_REPLACE_GLOO is 1 or 0; got {value!r}")
     if not gloo_unavailable():  # else there is nothing to replace
         from anycomm_torch._distributed import registration
 
@@ -91,7 +89,10 @@ def anycomm_rendezvous(launch: Launch) -> Broadcast | None:
     return store_broadcast(launch)
 
 
-if os.environ.get("ANYCOMM_REPLACE_GLOO", "") not in ("", "0"):
+_switch = os.environ.get("ANYCOMM_REPLACE_GLOO", "")
+if _switch not in ("", "0", "1"):
+    raise ValueError(f"ANYCOMM_REPLACE_GLOO is 1 or 0; got {_switch!r}")
+if _switch == "1":
     import wrapt
 
     wrapt.register_post_import_hook(_replace_gloo, "torch")

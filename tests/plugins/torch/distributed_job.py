@@ -1,8 +1,10 @@
 """Jobs on anycomm as a backend of torch.distributed, and what their ranks share."""
 
 import os
+import time
 import traceback
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +49,13 @@ def join(file, backend="anycomm", seconds=60):
     where = {"rank": ranks.my_rank(), "world_size": int(os.environ["WORLD_SIZE"])}
     dist.init_process_group(backend, f"file://{file}", timedelta(seconds=seconds), **where)
     return dist
+
+
+def await_file(path):
+    limit = time.monotonic() + 30
+    while not Path(path).exists():
+        assert time.monotonic() < limit
+        time.sleep(0.01)
 
 
 def error_of(call):

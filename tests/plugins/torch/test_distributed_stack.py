@@ -1,10 +1,12 @@
 """What torch builds on a backend: its compiler, checkpoints, profiler and parallel models."""
 
 import copy
+from pathlib import Path
 
 import pytest
 
 from plugins.torch import distributed_job
+from plugins.torch.distributed_job import await_file
 from shared_job import Cases, assert_passed
 
 case = Cases()
@@ -72,6 +74,19 @@ def compile_around_collectives(torch, dist, path):
     for function in (whole_graph, with_breaks):
         compiled = torch.compile(function, backend="aot_eager", fullgraph=function is whole_graph)
         assert compiled(torch.arange(2.0)).tolist() == function(torch.arange(2.0)).tolist()
+
+
+@case
+def ddp_goes_on_with_backward_while_a_bucket_is_reduced(torch, dist, path):
+    dist.group.WORLD._get_backend(torch.device("cpu")).calls.overlaps = True  # needs spare cores
+    ddp = torch.nn.parallel.DistributedDataParallel(model(torch), bucket_cap_mb=1e-5)
+    assert_gradients_average(torch, dist, ddp, model(torch))
+    x = torch.ones(4, requires_grad=True)
+    loss = ddp(x).sum()
+    if dist.get_rank():  # starts only once rank 0 has been through every layer
+        await_file(path)
+    x.register_hook(lambda _: Path(path).touch())
+    loss.backward()
 
 
 @case

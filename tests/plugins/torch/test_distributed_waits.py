@@ -3,6 +3,7 @@
 import inspect
 import time
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,18 +11,11 @@ import pytest
 import anycomm
 import ranks
 from plugins.torch import distributed_job
-from plugins.torch.distributed_job import error_of
+from plugins.torch.distributed_job import await_file, error_of
 from shared_job import Cases, assert_passed
 
 case = Cases()
 BRIEF = timedelta(seconds=0.3)
-
-
-def await_file(path):
-    limit = time.monotonic() + 30
-    while not Path(path).exists():
-        assert time.monotonic() < limit
-        time.sleep(0.01)
 
 
 def raised_while_rank_1_is_away(dist, path, call):
@@ -143,9 +137,16 @@ def a_future_carries_the_error(torch, dist, path):
 
 @case
 def the_error_comes_out_of_backward(torch, dist, path):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-    step = dist.barrier if dist.get_rank() else model(torch.ones(2)).sum().backward
-    assert isinstance(error := error_of(step), anycomm.MismatchError), error
+    for overlaps in (False, True):
+        group = dist.new_group()
+        group._get_backend(torch.device("cpu")).calls.overlaps = overlaps
+        model = torch.nn.parallel.DistributedDataParallel(
+            torch.nn.Linear(2, 2), process_group=group
+        )
+        loss = model(torch.ones(2)).sum()
+        time.sleep(0.1 * dist.get_rank())
+        error = error_of(partial(dist.barrier, group) if dist.get_rank() else loss.backward)
+        assert isinstance(error, anycomm.MismatchError), error
 
 
 @case

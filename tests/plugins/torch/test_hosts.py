@@ -8,6 +8,7 @@ import anycomm
 import anycomm_torch
 import launched
 from hosts import NAMES, cluster
+from plugins.torch.test_distributed import CASES, tour
 
 
 def spanning():
@@ -34,3 +35,11 @@ def test_a_group_across_hosts_runs_on_gloo_and_obeys_its_interface_variable():
     with cluster() as hosts:
         lines = [[*hosts.on(rank), *launched.python(RANK=rank, **job)] for rank in range(2)]
         assert launched.values(lines, spanning) == [[["torch-gloo", "shm"], 3.0]] * 2
+
+
+@pytest.mark.slow
+def test_every_call_gives_what_gloo_gives_across_hosts(tmp_path):
+    with cluster() as hosts:
+        lines = hosts.plain([0, 0, 1])
+        for found in launched.values(lines, tour, str(tmp_path / "store"), "anycomm"):
+            assert [case for case in CASES if found[case][0] != [found[case][1]] * 2] == []

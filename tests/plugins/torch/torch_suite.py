@@ -31,7 +31,7 @@ def outcome(name):
     unittest.TestSuite([Suite(name)]).run(result)
     if problems := result.errors + result.failures:
         return problems[0][1]
-    return "skipped" if result.skipped else "passed"
+    return f"skipped: {result.skipped[0][1]}" if result.skipped else "passed"
 
 
 outcomes = {}

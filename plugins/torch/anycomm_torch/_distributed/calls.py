@@ -1,10 +1,12 @@
 """Makes the calls of one torch group on its communicator."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import torch
 from torch._C import _distributed_c10d as c10d
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.distributed import distributed_c10d
@@ -86,7 +88,9 @@ class Calls:
     def __init__(self, communicator: anycomm.Communicator, timeout: timedelta) -> None:
         self.communicator, self.rank, self.size = communicator, communicator.rank, communicator.size
         self.on_one_host = communicator.backend == "shm"
-        self.overlaps = True
+        cores = len(os.sched_getaffinity(0))
+        self.overlaps = not self.on_one_host or cores > self.size * torch.get_num_threads()
+        """Whether DDP gains by overlap: on one host, reducing needs a core that is spare."""
         self.embedded: Embedded = communicator._lifecycle.embed()
         self._mailbox = Mailbox(communicator, self.embedded)
         self.set_timeout(timeout)
