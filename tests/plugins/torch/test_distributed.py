@@ -10,6 +10,7 @@ import anycomm
 import ranks
 from plugins.torch import distributed_job
 from plugins.torch.distributed_job import error_of, join
+from standin import cuda_torch
 
 SOURCE = ast.parse(Path(__file__).with_name("distributed_cases.py").read_text())
 CASES = [node.name for node in SOURCE.body if isinstance(node, ast.FunctionDef)][2:]
@@ -142,6 +143,17 @@ def end_with_receives_posted(file):
 
 def test_a_group_or_a_program_may_end_with_receives_posted(tmp_path):
     assert ranks.values(end_with_receives_posted, 2, str(tmp_path / "store")) == [None, None]
+
+
+@pytest.mark.slow
+def test_a_newer_torch_finds_the_backend_by_itself():
+    program = """
+import torch.distributed as dist
+dist.init_process_group("anycomm", store=dist.HashStore(), rank=0, world_size=1)
+assert dist.group.WORLD.communicator.backend == "shm"
+"""
+    result = ranks.command([cuda_torch.PYTHON, "-c", program])
+    assert result.returncode == 0, result.stderr
 
 
 def test_importing_torch_knows_nothing_of_anycomm():

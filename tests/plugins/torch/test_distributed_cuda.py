@@ -1,5 +1,7 @@
 """The torch backend beside NCCL, and with CUDA tensors of its own. The GPU is the stand-in."""
 
+import gc
+
 import pytest
 
 import anycomm_torch
@@ -22,6 +24,10 @@ def job(backend):
     dist.all_gather(parts, gpu([rank]))
     dist.all_gather_object(names, f"rank {rank}")
     dist.barrier()
+    both = dist.split_group(split_ranks=[[0, 1]])
+    gc.collect()
+    for x in (on_host, on_gpu):
+        dist.all_reduce(x, group=both)
     library = dist.group.WORLD._get_backend(torch.device("cpu")).calls.communicator.backend
     results = [on_host.tolist(), values(on_gpu), [values(part) for part in parts], names, library]
     used_nccl = standin.count("communicators") > 0
@@ -34,6 +40,6 @@ def job(backend):
 )
 def test_each_tensor_reaches_its_devices_backend(backend):
     variables = {"ANYCOMM_REPLACE_GLOO": str(int("gloo" in backend))}
-    results = [[2, 2], [2, 4], [[0], [1]], ["rank 0", "rank 1"], "shm"]
+    results = [[4, 4], [4, 8], [[0], [1]], ["rank 0", "rank 1"], "shm"]
     for outcome in cuda_job.run(job, 2, backend, variables=variables):
         assert (outcome.value, outcome.status) == ((results, "nccl" in backend, []), 0)

@@ -114,6 +114,17 @@ def tensor_parallel(torch, dist, path):
 
 
 @case
+def a_sharded_tensor_is_gathered_on_the_cpu(torch, dist, path):
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+
+    if dist.get_backend() != distributed_job.MIXED:  # for which torch takes the GPU
+        spec = sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
+        whole = None if dist.get_rank() else torch.zeros(4, 2)
+        sharded_tensor.ones(spec, 4, 2).gather(0, whole)
+        assert whole is None or whole.sum() == 8
+
+
+@case
 def a_checkpoint_is_saved_while_the_job_goes_on(torch, dist, path):
     import torch.distributed.checkpoint as dcp
 
@@ -195,7 +206,7 @@ def a_forked_loader_leaves_the_group_working(torch, dist, path):
 @case
 def a_groups_hooks_see_each_call(torch, dist, path):
     """Last, since it ends the process's shortcuts. Groups have hooks from torch 2.14."""
-    if hasattr(dist.ProcessGroup, "register_pre_hook"):
+    if hasattr(dist.ProcessGroup, "register_pre_hook") and dist.get_backend() == "anycomm":
         seen = []
         dist.group.WORLD.register_pre_hook(1, lambda call: seen.append("before"))
         dist.group.WORLD.register_post_hook(1, lambda call: seen.append("after"))

@@ -7,7 +7,7 @@ import pytest
 import anycomm
 import anycomm_torch
 import launched
-from hosts import NAMES, cluster
+from hosts import CABLE, NAMES, cluster
 from plugins.torch.test_distributed import CASES, tour
 
 
@@ -37,9 +37,13 @@ def test_a_group_across_hosts_runs_on_gloo_and_obeys_its_interface_variable():
         assert launched.values(lines, spanning) == [[["torch-gloo", "shm"], 3.0]] * 2
 
 
+def unlike_gloo(file):
+    found = tour(file, "anycomm")
+    return [case for case in CASES if found[case][0] != [found[case][1]] * 2]
+
+
 @pytest.mark.slow
 def test_every_call_gives_what_gloo_gives_across_hosts(tmp_path):
     with cluster() as hosts:
-        lines = hosts.plain([0, 0, 1])
-        for found in launched.values(lines, tour, str(tmp_path / "store"), "anycomm"):
-            assert [case for case in CASES if found[case][0] != [found[case][1]] * 2] == []
+        lines, env = hosts.plain([0, 0, 1]), {"GLOO_SOCKET_IFNAME": CABLE}
+        assert launched.values(lines, unlike_gloo, str(tmp_path / "store"), env=env) == [[]] * 3

@@ -16,11 +16,14 @@ import anycomm
 def is_anycomm(group):
     return hasattr(group._get_backend(torch.device("cpu")), "calls")
 
+comm = anycomm.init("torch-gloo")
 dist.init_process_group("gloo")
 groups = [dist.group.WORLD, dist.new_group(backend="gloo"), dist.new_group()]
 dist.monitored_barrier()
+if is_anycomm(groups[0]):  # a real one would crash, as it is not the first Gloo
+    groups[0].split_group([0, 1], group_name="both").barrier().wait()
 dist.all_reduce(x := torch.ones(1))
-with anycomm.init("torch-gloo") as comm:
+with comm:
     driver = comm._lifecycle.group.drivers[-1]
     under = {type(each).__name__ for each in vars(driver.backend).values()}
     total = comm.all_reduce(torch.ones(1)).item()

@@ -21,6 +21,8 @@ _HAS_PYTHON_BACKENDS = "rank" in (c10d.Backend.__init__.__doc__ or "")
 class AnycommBackend:
     """The methods' names and arguments are torch's."""
 
+    options: Any
+
     def __init__(self, calls: Calls, name: str) -> None:
         self.calls, self._name = calls, name
         self.given = threading.local()
@@ -52,7 +54,7 @@ class AnycommBackend:
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.calls.set_timeout(timeout)
-        self.options._timeout = timeout  # type: ignore[attr-defined]
+        self.options._timeout = timeout
 
     _set_default_timeout = set_timeout
 
@@ -114,18 +116,28 @@ class InterceptedGloo(AnycommBackend, dist.ProcessGroupGloo):  # type: ignore[mi
     """
 
     def __init__(self, store: Any, calls: Calls, name: str) -> None:
-        gloo = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._timeout = calls.timeout
-        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-        if calls.on_one_host:
-            options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=True)]
-        elif interface:
-            options._devices = [gloo.create_device(interface=interface, lazy_init=True)]
-        else:
-            options._devices = [gloo.create_default_device(lazy_init=True)]
-        gloo.__init__(self, store, calls.rank, calls.size, options)
+        options = dist.ProcessGroupGloo._Options()
+        options._timeout, options._devices = calls.timeout, [_gloo_device(calls, lazy=True)]
+        dist.ProcessGroupGloo.__init__(self, store, calls.rank, calls.size, options)
         AnycommBackend.__init__(self, calls, name)
+        self.options._devices = [_gloo_device(calls, lazy=False)]  # a split hangs on a lazy one
+        self.list_ranks()
+
+    def list_ranks(self) -> None:
+        """Up to 2.13, splitting crashes without the list, except in a process's first Gloo."""
+        if not self.options.global_ranks_in_group:
+            self.options.global_ranks_in_group = list(range(self.calls.size))
+
+    _set_sequence_number_for_group = list_ranks  # torch calls it after emptying the list
+
+
+def _gloo_device(calls: Calls, lazy: bool) -> Any:
+    gloo = dist.ProcessGroupGloo
+    if calls.on_one_host:
+        return gloo.create_device(hostname="127.0.0.1", lazy_init=lazy)
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        return gloo.create_device(interface=interface, lazy_init=lazy)
+    return gloo.create_default_device(lazy_init=lazy)
 
 
 def backend_class(name: str) -> Any:

@@ -28,7 +28,7 @@ def create(name: str, store: Any, rank: int, size: int, timeout: timedelta) -> A
     if len(ours) == len(names):
         if isinstance(backend, InterceptedGloo):
             kernels.install("cpu")
-        return AnycommGroup(made.get("prefix_store", store), backend, ours)
+        return AnycommGroup(made.get("prefix_store", store), backend, ours, made.get("device_id"))
     for device_type in ours:
         kernels.install(device_type)
     # C++ neither keeps an InterceptedGloo alive nor shuts it down.

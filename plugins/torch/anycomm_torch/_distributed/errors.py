@@ -16,7 +16,8 @@ class SizeMismatch(anycomm.MismatchError, ValueError, RuntimeError):
 
 def as_runtime_error(error: anycomm.CommError) -> anycomm.CommError:
     if not isinstance(error, RuntimeError):
-        error.__class__ = _with_runtime_error(type(error))
+        kind: Any = type(error)
+        error.__class__ = _with_runtime_error(kind)
         if isinstance(error, TimeoutError):  # programs look for that word in Gloo's
             error.args = (f"{error}\n  init_process_group and new_group take a timeout for calls",)
     return error

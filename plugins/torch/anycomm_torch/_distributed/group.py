@@ -23,7 +23,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     supports_reconfigure = supports_window = False  # the base class's would call themselves
 
-    def __init__(self, store: Any, backend: Any, device_types: Iterable[str]) -> None:
+    def __init__(self, store: Any, backend: Any, device_types: Iterable[str], device: Any) -> None:
         calls = backend.calls
         super().__init__(calls.rank, calls.size)
         self._store, self._backend, self._calls = store, backend, calls
@@ -31,6 +31,7 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._plain = dist.ProcessGroup(store, calls.rank, calls.size)
         kind = dist.Backend.backend_type_map[backend.name()]
         for group in (self, self._plain):
+            group.bound_device_id = device
             group._set_default_backend(kind)
             for device_type in device_types:
                 group._register_backend(torch.device(device_type), kind, backend)
@@ -67,7 +68,10 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._dispatch("recv_anysource", (tensors, tag), {})
 
     def split_group(self, *args: Any, **keywords: Any) -> Any:
-        kernels.install("cpu")
+        if isinstance(self._backend, InterceptedGloo):
+            self._backend.list_ranks()
+        else:
+            kernels.install("cpu")
         return self._plain.split_group(*args, **keywords)
 
     def getBackendName(self) -> str:

@@ -8,6 +8,7 @@ from datetime import timedelta
 from functools import cache, partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import wrapt
 from torch.distributed import distributed_c10d
@@ -24,7 +25,9 @@ def _create(name: str, store: Any, rank: int, size: int, timeout: timedelta) -> 
 
 @cache
 def register() -> None:
-    dist.Backend.register_backend(NAME, partial(_create, NAME), devices=["cpu", "cuda"])
+    # torch's own code puts its tensors on any other device that a backend lists.
+    devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
+    dist.Backend.register_backend(NAME, partial(_create, NAME), devices=devices)
     if not _has_pluggable_gloo():
         wrapt.wrap_function_wrapper(distributed_c10d, "get_backend", _allow_monitored_barrier)
     wrapt.register_post_import_hook(_tell_accelerate, "accelerate.state")
