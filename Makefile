@@ -6,7 +6,7 @@ ARGS ?=
 
 COMPILED := $(wildcard include/* $(foreach end,pyx pxd h,src/*/*/*.$(end) plugins/*/*/*.$(end)) \
 	plugins/*/*/[!_]*.c plugins/*/*/_arrays.py \
-	$(addprefix plugins/torch/*/_distributed/,*.pyx *.h calls.py group.py plans.py work.py))
+	$(addprefix plugins/torch/*/_distributed/,*.pyx *.h calls.py group.py mailbox.py plans.py work.py))
 BUILD_TOOLS := "setuptools>=77" "Cython>=3.0.11"
 DEV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 DEMO := PATH="$(CURDIR)/.venv-demo/bin:$$PATH"

@@ -69,7 +69,7 @@ EXTENSIONS = [
     *map(extension, ADAPTERS),
     *map(extension, sorted(glob(f"{TORCH}/*.pyx"))),
     # Plain Python too, compiled for speed and so that torch.compile doesn't trace into it.
-    *(extension(f"{TORCH}/{name}.py") for name in ("calls", "group", "plans", "work")),
+    *(extension(f"{TORCH}/{name}.py") for name in ("calls", "group", "mailbox", "plans", "work")),
 ]
 
 setup(

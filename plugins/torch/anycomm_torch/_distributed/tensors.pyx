@@ -31,7 +31,7 @@ cdef extern from "Python.h":
 cdef object ARRAYS = TorchArrays(), BYTE = np.dtype("uint8")
 cdef object TENSOR = torch.Tensor, PARAMETER = torch.nn.Parameter
 cdef dict NAMES = {dtype: name for name, dtype in DTYPES.items()}
-cdef dict numpy_dtypes = {}  # a cache
+cdef dict numpy_dtypes = {}  # a cache, by DLPack's code and bits
 cdef object is_neg = TENSOR.is_neg
 cdef DLExchange *exchange = <DLExchange *>PyCapsule_GetPointer(
     TENSOR.__dlpack_c_exchange_api__, "dlpack_exchange_api"
@@ -87,22 +87,26 @@ cdef bint describe(tensor, DLTensor *found) except -1:
     return is_in_memory(tensor, <uintptr_t>found.data + found.byte_offset)
 
 
+cdef object if_empty(tensor):
+    name = NAMES.get(tensor.dtype)
+    return None if name is None or tensor.numel() else np.empty(0, numpy_dtype(name))
+
+
 cdef object flat(tensor):
     """An array on the tensor's own memory, if that is the host's and holds its values in order."""
-    kind = tensor.dtype
-    cdef cnp.dtype dtype = numpy_dtypes.get(kind)
-    if dtype is None:
-        if kind not in NAMES:
-            return None
-        dtype = numpy_dtypes[kind] = numpy_dtype(NAMES[kind])
     cdef DLTensor found
     if not describe(tensor, &found):
-        return None if tensor.numel() else np.empty(0, dtype)
+        return if_empty(tensor)
+    cdef cnp.dtype dtype = numpy_dtypes.get(key := found.code << 8 | found.bits)
+    if dtype is None:
+        if tensor.dtype not in NAMES:
+            return None
+        dtype = numpy_dtypes[key] = numpy_dtype(NAMES[tensor.dtype])
     cdef cnp.npy_intp count = 1
     cdef int axis
     for axis in reversed(range(found.ndim)):
         if found.shape[axis] != 1 and found.strides[axis] != count:
-            return None if tensor.numel() else np.empty(0, dtype)
+            return if_empty(tensor)
         count *= found.shape[axis]
     cdef uintptr_t address = <uintptr_t>found.data + found.byte_offset
     return None if address % dtype.alignment else array_at(address, count, dtype, tensor)
@@ -202,7 +206,7 @@ def lone_array(tensor):
     """The array on a real tensor's own memory, if it has one and may skip the dispatcher."""
     if (type(tensor) is not TENSOR and type(tensor) is not PARAMETER) or is_observed():
         return None
-    array = flat(tensor)
+    array = None if tensor.is_sparse else flat(tensor)  # which torch takes a millisecond to refuse
     return None if array is None or cnp.PyArray_ISCOMPLEX(<cnp.ndarray>array) else array
 
 
