@@ -30,6 +30,9 @@ def setups(first, *others):
     ]
 
 
+EVERY_SETUP = setups("anycomm", "gloo", MIXED)
+
+
 def values(function, n, path, setup):
     backend, within = setup
     env = ENV | ({"ANYCOMM_REPLACE_GLOO": "1"} if backend == "gloo" else {})

@@ -218,9 +218,7 @@ def job(folder, backend):
     return distributed_job.on_own_groups(case, folder, backend)
 
 
-@pytest.fixture(
-    scope="module", params=distributed_job.setups("anycomm", "gloo", distributed_job.MIXED)
-)
+@pytest.fixture(scope="module", params=distributed_job.EVERY_SETUP)
 def failures(request, tmp_path_factory):
     return distributed_job.values(job, 2, tmp_path_factory.mktemp("stack"), request.param)
 

@@ -223,9 +223,7 @@ def job(folder, backend):
     return failures, None
 
 
-@pytest.fixture(
-    scope="module", params=distributed_job.setups("anycomm", "gloo", distributed_job.MIXED)
-)
+@pytest.fixture(scope="module", params=distributed_job.EVERY_SETUP)
 def found(request, tmp_path_factory):
     return distributed_job.values(job, 2, tmp_path_factory.mktemp("waits"), request.param)
 
