@@ -1,6 +1,7 @@
 """For torchrun: trains on each backend in turn, and saves the weights in the folder given."""
 
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ def train(hook=None, **options):
 
 anycomm_torch.register()
 for attempt, backend in enumerate(["anycomm", "gloo", "anycomm"]):
+    time.sleep(0.2 * dist.get_node_local_rank())  # so that rank 0 finds any keys left in the store
     dist.init_process_group(backend)
     assert dist.get_backend() == backend
     weights = [train(), train(find_unused_parameters=True), train(allreduce_hook)]

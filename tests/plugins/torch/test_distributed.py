@@ -126,6 +126,31 @@ def test_refusals_name_their_cause_and_are_gloos_too(found):
         assert isinstance(error, type(found[0]["Gloo's refusals"][cause])), cause
 
 
+def split(file, backend):
+    import torch
+
+    dist = distributed_job.join(file, backend)
+    world, x = dist.group.WORLD, torch.tensor([10 ** dist.get_rank()])
+    for _ in range(3):  # each has the same keys in the store
+        if (group := world.split_group([2, 0], group_name="ends")) is not None:
+            group.allreduce([x]).wait()
+            place = group.rank() if torch.__version__ < "2.14" else 1 - group.rank()
+            assert (group.group_name, place, group.size()) == ("ends", world.rank() // 2, 2)
+            assert group.communicator.backend == "shm"
+            group.shutdown()
+    for bad in ([], [0, 0], [0, 3]):
+        with pytest.raises(RuntimeError, match="distinct ranks below 3"):
+            world.split_group(bad)
+    dist.barrier()
+    dist.destroy_process_group()
+    return x.item()
+
+
+@pytest.mark.parametrize("setup", distributed_job.setups("gloo", "anycomm"))
+def test_split_group(setup, tmp_path):
+    assert distributed_job.values(split, 3, tmp_path / "store", setup) == [404, 10, 404]
+
+
 def end_with_receives_posted(file):
     import threading
 

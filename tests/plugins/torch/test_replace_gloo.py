@@ -20,8 +20,6 @@ comm = anycomm.init("torch-gloo")
 dist.init_process_group("gloo")
 groups = [dist.group.WORLD, dist.new_group(backend="gloo"), dist.new_group()]
 dist.monitored_barrier()
-if is_anycomm(groups[0]):  # a real one would crash, as it is not the first Gloo
-    groups[0].split_group([0, 1], group_name="both").barrier().wait()
 dist.all_reduce(x := torch.ones(1))
 with comm:
     driver = comm._lifecycle.group.drivers[-1]

@@ -11,7 +11,7 @@ from torch._C import _distributed_c10d as c10d
 
 from anycomm_torch._distributed import profiling
 from anycomm_torch._distributed.calls import COLLECTIVES, Calls, Collective
-from anycomm_torch._distributed.start import connect
+from anycomm_torch._distributed.start import connect, fresh_prefix
 from anycomm_torch._distributed.work import TorchWork
 
 _HAS_PYTHON_BACKENDS = "rank" in (c10d.Backend.__init__.__doc__ or "")
@@ -112,12 +112,14 @@ class InterceptedGloo(AnycommBackend, dist.ProcessGroupGloo):  # type: ignore[mi
     """`kernels` brings its calls here. Before 2.14 a backend must be one of torch's own, and in any
     version DDP's C++ casts one that is named gloo to that class.
 
-    Its Gloo connects only if C++ uses it in some other way, as `split_group` does.
+    Its Gloo connects only if C++ uses it in some other way, as in splitting a mixed group.
     """
 
     def __init__(self, store: Any, calls: Calls, name: str) -> None:
         options = dist.ProcessGroupGloo._Options()
         options._timeout, options._devices = calls.timeout, [_gloo_device(calls, lazy=True)]
+        # A later Gloo group of the same name would read this one's address, and crash.
+        store = dist.PrefixStore(fresh_prefix(store, calls.rank), store)
         dist.ProcessGroupGloo.__init__(self, store, calls.rank, calls.size, options)
         AnycommBackend.__init__(self, calls, name)
         self.options._devices = [_gloo_device(calls, lazy=False)]  # a split hangs on a lazy one

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._C import _distributed_c10d as c10d
@@ -17,9 +17,6 @@ from anycomm_torch._distributed.errors import as_runtime_error
 from anycomm_torch._distributed.mailbox import Mailbox
 from anycomm_torch._distributed.tensors import Plan, copy_back, is_called_from, source, target
 from anycomm_torch._distributed.work import DONE, CollectiveWork, MessageWork, TorchWork, seconds
-
-if TYPE_CHECKING:
-    from anycomm._core.embedded import Embedded
 
 T = TypeVar("T")
 
@@ -91,7 +88,7 @@ class Calls:
         cores = len(os.sched_getaffinity(0))
         self.overlaps = not self.on_one_host or cores > self.size * torch.get_num_threads()
         """Whether DDP gains by overlap: on one host, reducing needs a core that is spare."""
-        self.embedded: Embedded = communicator._lifecycle.embed()
+        self.embedded: Any = communicator._lifecycle.embed()
         self._mailbox = Mailbox(communicator, self.embedded)
         self.set_timeout(timeout)
 
@@ -170,7 +167,7 @@ class Calls:
             raise
 
     def calls_made(self) -> int:
-        return self.embedded.calls_made() + self._mailbox.calls_made()
+        return int(self.embedded.calls_made()) + self._mailbox.calls_made()
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout = timeout

@@ -1,7 +1,7 @@
 # cython: binding=True
 """The ProcessGroup of a group that has no other backend."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +11,8 @@ import torch.distributed as dist
 from anycomm_torch._distributed import kernels, shortcut
 from anycomm_torch._distributed.backend import InterceptedGloo
 from anycomm_torch._distributed.calls import COLLECTIVES, Collective
+from anycomm_torch._distributed.errors import InvalidArgument
+from anycomm_torch._distributed.start import connect
 from anycomm_torch._distributed.tensors import always_dispatch, may_skip_dispatcher
 
 
@@ -67,12 +69,32 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
             return self._calls.recv_anysource(tensors, tag)
         return self._dispatch("recv_anysource", (tensors, tag), {})
 
-    def split_group(self, *args: Any, **keywords: Any) -> Any:
-        if isinstance(self._backend, InterceptedGloo):
-            self._backend.list_ranks()
-        else:
-            kernels.install("cpu")
-        return self._plain.split_group(*args, **keywords)
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Sequence[Any] | None = None,
+    ) -> "AnycommGroup | None":
+        """torch's own would make a real Gloo for each device type, and those race and hang."""
+        calls = self._calls
+        if not 0 < len(ranks) == len(set(ranks) & set(range(calls.size))):
+            raise InvalidArgument(f"a split takes distinct ranks below {calls.size}; got {ranks}")
+        members = sorted(ranks) if torch.__version__ < "2.14" else list(ranks)  # as torch's does
+        if calls.rank not in members:
+            return None
+        name = group_name or f"{self.group_name}:split:{members}"
+        store = dist.PrefixStore(f"{name}/", self._store)
+        timeout = timeout or (opts or self.options)._timeout
+        calls = connect(store, members.index(calls.rank), len(members), timeout)
+        backend = type(self._backend)(store, calls, self._backend.name())
+        types = [device.type for device in device_types or self._device_types]
+        group = AnycommGroup(store, backend, types, self.bound_device_id)
+        group._set_group_name(name)
+        group._set_group_desc(group_desc or f"{self.group_desc}:split")
+        return group
 
     def getBackendName(self) -> str:
         return str(self._backend.name())

@@ -8,7 +8,7 @@ import itertools
 import threading
 import time
 from collections import Counter, deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,20 +17,17 @@ from anycomm_torch._arrays import DTYPES
 from anycomm_torch._distributed.errors import InvalidArgument, SizeMismatch
 from anycomm_torch._distributed.tensors import numpy_dtype
 
-if TYPE_CHECKING:
-    from anycomm._core.embedded import Embedded, Expectation
-
 _DTYPES = list(DTYPES)
 
 
 class Message:
     """A send or a receive. The peer of a receive from any rank is None until it is matched."""
 
-    def __init__(self, channel: "Embedded", array: Any, peer: int | None) -> None:
+    def __init__(self, channel: Any, array: Any, peer: int | None) -> None:
         self.channel, self.array, self.peer = channel, array, peer
         # The holder of the mailbox's lock writes these.
         self.request: Any = None
-        self.expectation: Expectation | None = None
+        self.expectation: Any = None
         self.origin: Any = None
         self.number = 0
         self.early: Any = None  # the array into which its data came, before it was posted
@@ -47,7 +44,6 @@ class Message:
 
     def wait(self, seconds: float | None) -> None:
         if self.request is None:
-            assert self.expectation is not None
             start = time.monotonic()
             self.expectation.watch(seconds or 0)
             seconds = seconds and max(seconds - (time.monotonic() - start), 1e-3)
@@ -69,10 +65,10 @@ def _describe(array: Any) -> str:
 class Mailbox:
     """Any thread may use it. Receives match in the order in which they were posted."""
 
-    def __init__(self, plain: anycomm.Communicator, embedded: "Embedded") -> None:
+    def __init__(self, plain: anycomm.Communicator, embedded: Any) -> None:
         tagged = plain._lifecycle.companion()
         self._plain, self._embedded, self.tagged = plain, embedded, tagged
-        self._tagged: Embedded = tagged._lifecycle.embed()
+        self._tagged: Any = tagged._lifecycle.embed()
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         # With tag 0: a receive from any rank that has no sender yet, and those behind it.
@@ -84,7 +80,7 @@ class Mailbox:
         self._early: dict[int, deque[tuple[int, Any, Any]]] = {}  # unclaimed messages, by tag
 
     def calls_made(self) -> int:
-        return self._tagged.calls_made() // 2
+        return int(self._tagged.calls_made()) // 2
 
     def send(self, array: Any, peer: int, tag: int) -> Message:
         channel = self._channel(tag)
@@ -121,7 +117,7 @@ class Mailbox:
             self._match()
         return message
 
-    def _channel(self, tag: int) -> "Embedded":
+    def _channel(self, tag: int) -> Any:
         if tag < 0:
             raise InvalidArgument(f"a tag can't be negative; got {tag}")
         return self._tagged if tag else self._embedded

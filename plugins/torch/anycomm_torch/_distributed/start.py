@@ -35,11 +35,18 @@ def _communicator(store: Any, rank: int, size: int, seconds: float) -> anycomm.C
         return anycomm.adopt(Adoption(rank, size, "torch-gloo", None, all_gather), timeout=seconds)
 
 
+def fresh_prefix(store: Any, rank: int) -> str:
+    """One that no key has yet, and that is the same on ranks that have asked equally often.
+
+    torchrun's store outlives both a destroyed group and a failed attempt, and names are reused.
+    """
+    attempt = f"anycomm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    return f"{attempt}/{store.add(f'{attempt}/count/{rank}', 1)}"
+
+
 def _all_gather(store: Any, rank: int, size: int, seconds: float, data: bytes) -> list[bytes]:
-    # torchrun's store outlives both a destroyed group and a failed attempt, and names are reused.
-    prefix = f"anycomm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    number = store.add(f"{prefix}/count/{rank}", 1)
-    keys = [f"{prefix}/{number}/{peer}" for peer in range(size)]
+    prefix = fresh_prefix(store, rank)
+    keys = [f"{prefix}/{peer}" for peer in range(size)]
     store.set(keys[rank], data)
     # The store's own wait ignores Ctrl-C, and can't say who is missing.
     deadline, pause = Deadline(seconds), 0.0002
