@@ -15,6 +15,7 @@ import multiprocessing
 import sys
 import tempfile
 from importlib.metadata import version
+from multiprocessing.connection import wait
 from typing import Any
 
 from anycomm.harness.statistics import median, paired_ratio
@@ -53,7 +54,11 @@ class Job:
     def ask(self, request: object) -> list[float]:
         for pipe in self._pipes:
             pipe.send(request)
-        return [pipe.recv() for pipe in self._pipes]
+        answers = {}
+        while waiting := [pipe for pipe in self._pipes if pipe not in answers]:
+            for pipe in wait(waiting):  # so that either rank's death is an EOFError
+                answers[pipe] = pipe.recv()
+        return [answers[pipe] for pipe in self._pipes]
 
     def block(self, count: int) -> float:
         """The seconds that a call takes on the slower rank."""

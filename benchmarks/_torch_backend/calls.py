@@ -157,4 +157,9 @@ def monitored_barrier(x: Any) -> Made:
 
 
 def new_group(x: Any) -> Made:
-    return lambda: dist.destroy_process_group(dist.new_group()), []
+    def make_and_destroy() -> None:
+        group = dist.new_group()
+        dist.barrier(group)  # Gloo fails if a rank leaves while another is connecting
+        dist.destroy_process_group(group)
+
+    return make_and_destroy, []

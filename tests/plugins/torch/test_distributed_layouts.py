@@ -30,5 +30,28 @@ def mistakes():
     return wrong
 
 
+def large_mistakes():
+    import torch
+
+    from anycomm_torch._distributed.tensors import copy_back, target
+
+    wrong = []
+    for dtype in (torch.bfloat16, torch.float, torch.long, torch.cdouble):
+        for shape in ((16, 70_001), (70_001, 16), (127, 9001), (1031, 1100), (400_003, 3)):
+            x, copies = torch.randint(100, shape).to(dtype).t(), []
+            expected = x.contiguous()
+            target(x, copies, True)
+            copied = torch.equal(copies[0][1], expected)
+            x.zero_()
+            copy_back(copies)
+            if not (copied and torch.equal(x, expected)):
+                wrong.append((dtype, shape))
+    return wrong
+
+
+def test_a_transposed_tensor_of_many_tiles_is_copied_both_ways():
+    assert ranks.values(large_mistakes, 1) == [[]]
+
+
 def test_any_layout_is_read_and_written_in_the_order_of_its_indices():
     assert ranks.values(mistakes, 1) == [[]]

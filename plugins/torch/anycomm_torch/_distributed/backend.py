@@ -122,8 +122,11 @@ class InterceptedGloo(AnycommBackend, dist.ProcessGroupGloo):  # type: ignore[mi
         store = dist.PrefixStore(fresh_prefix(store, calls.rank), store)
         dist.ProcessGroupGloo.__init__(self, store, calls.rank, calls.size, options)
         AnycommBackend.__init__(self, calls, name)
-        self.options._devices = [_gloo_device(calls, lazy=False)]  # a split hangs on a lazy one
         self.list_ranks()
+
+    def allow_offspring(self) -> None:
+        """A Gloo that C++ splits or merges from this one would hang on its lazy device."""
+        self.options._devices = [_gloo_device(self.calls, lazy=False)]
 
     def list_ranks(self) -> None:
         """Up to 2.13, splitting crashes without the list, except in a process's first Gloo."""

@@ -29,6 +29,8 @@ def create(name: str, store: Any, rank: int, size: int, timeout: timedelta) -> A
         if isinstance(backend, InterceptedGloo):
             kernels.install("cpu")
         return AnycommGroup(made.get("prefix_store", store), backend, ours, made.get("device_id"))
+    if isinstance(backend, InterceptedGloo):
+        backend.allow_offspring()
     for device_type in ours:
         kernels.install(device_type)
     # C++ neither keeps an InterceptedGloo alive nor shuts it down.

@@ -96,6 +96,11 @@ class AnycommGroup(dist.ProcessGroup):  # type: ignore[misc]
         group._set_group_desc(group_desc or f"{self.group_desc}:split")
         return group
 
+    def merge_remote_group(self, *args: Any, **keywords: Any) -> Any:
+        if isinstance(self._backend, InterceptedGloo):
+            self._backend.allow_offspring()
+        return self._plain.merge_remote_group(*args, **keywords)
+
     def getBackendName(self) -> str:
         return str(self._backend.name())
 

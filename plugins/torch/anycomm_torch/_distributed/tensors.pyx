@@ -32,6 +32,8 @@ cdef object ARRAYS = TorchArrays(), BYTE = np.dtype("uint8")
 cdef object TENSOR = torch.Tensor, PARAMETER = torch.nn.Parameter
 cdef dict NAMES = {dtype: name for name, dtype in DTYPES.items()}
 cdef dict numpy_dtypes = {}  # a cache, by DLPack's code and bits
+# From this size NumPy asks for huge pages. torch doesn't, and its page faults outlast a reduction.
+cdef Py_ssize_t HUGE_PAGES_FROM = 4 << 20
 cdef object is_neg = TENSOR.is_neg
 cdef DLExchange *exchange = <DLExchange *>PyCapsule_GetPointer(
     TENSOR.__dlpack_c_exchange_api__, "dlpack_exchange_api"
@@ -132,7 +134,10 @@ cdef object as_bytes(tensor):
 
 cdef object host_copy(tensor, bint filled):
     ARRAYS.export(tensor)  # which says why, if it is no array in memory
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if tensor.nbytes < HUGE_PAGES_FROM:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    else:
+        copy = torch.from_numpy(np.empty(tensor.nbytes, BYTE)).view(tensor.dtype).view(tensor.shape)
     if filled:
         assign(copy, tensor)
     return copy

@@ -3,7 +3,8 @@
 #include "dlpack.h"
 #include "span.h"
 
-enum { TILE = 64, LARGEST_ITEM = 16 };
+/* A tile is at most TILE_BYTES, and one with a side under THIN elements needs no buffer. */
+enum { TILE_BYTES = 64 << 10, LONGEST_SIDE = 128, THIN = 16, CACHE_LINE = 64, LINES_AHEAD = 8 };
 
 /* Its steps are in bytes. */
 typedef struct {
@@ -12,29 +13,36 @@ typedef struct {
 
 /* One line of a tile for each step along `outer`. One end of each must be contiguous. */
 static void copy_lines(char *to, char *from, Axis outer, Axis inner, int64_t size) {
+    int64_t fetched = outer.length < THIN || inner.length < THIN ? 0 : inner.length * size;
     for (int64_t i = 0; i < outer.length; i++, to += outer.to, from += outer.from) {
+        /* The lines are too short for the processor to see the next ones coming. */
+        for (int64_t at = 0; at < fetched; at += CACHE_LINE) {
+            if (inner.from == size) __builtin_prefetch(from + LINES_AHEAD * outer.from + at);
+            if (inner.to == size) __builtin_prefetch(to + LINES_AHEAD * outer.to + at, 1);
+        }
         if (inner.to == size && inner.from == size) memcpy(to, from, inner.length * size);
         else if (inner.to == size) copy_runs(to, from, inner.length, inner.from, size, 1);
         else copy_runs(from, to, inner.length, inner.to, size, 0);
     }
 }
 
-/* `read` is innermost in the source, and `written` in the target. A tile goes through a buffer,
- * since rows that are a power of two apart would push each other out of the cache. */
+/* `read` is innermost in the source, and `written` in the target. A tile goes through a padded
+ * buffer, since rows that are a power of two apart would push each other out of the cache. */
 static void copy_plane(char *to, char *from, Axis read, Axis written, int64_t size) {
-    char buffer[TILE * TILE * LARGEST_ITEM];
-    int64_t width = written.length < TILE ? TILE * TILE / written.length : TILE;
-    int64_t height = read.length < TILE ? TILE * TILE / read.length : TILE;
+    char buffer[TILE_BYTES + LONGEST_SIDE * LONGEST_SIDE / THIN * CACHE_LINE];
+    int64_t side = size <= 4 ? LONGEST_SIDE : LONGEST_SIDE / 2;
+    int64_t width = side * side / smaller(written.length, side);
+    int64_t height = side * side / smaller(read.length, side);
     for (int64_t i = 0; i < read.length; i += width) {
         for (int64_t j = 0; j < written.length; j += height) {
             int64_t columns = smaller(read.length - i, width);
-            int64_t rows = smaller(written.length - j, height), row = columns * size;
+            int64_t rows = smaller(written.length - j, height), row = columns * size + CACHE_LINE;
             char *corner = to + i * read.to + j * written.to;
             char *source = from + i * read.from + j * written.from;
             Axis across = {columns, read.to, read.from}, down = {rows, written.to, written.from};
-            if (rows < TILE / 4) {
+            if (rows < THIN) {
                 copy_lines(corner, source, down, across, size);
-            } else if (columns < TILE / 4) {
+            } else if (columns < THIN) {
                 copy_lines(corner, source, across, down, size);
             } else {
                 Axis in_down = {rows, row, down.from}, in_across = {columns, size, across.from};
