@@ -124,7 +124,7 @@ class SimulatedJob(contextlib.ExitStack):
         for rank in self.ranks:
             challenge = self.receive(rank)
             credentials = handshake.Credentials(challenge["tag"], self.size, self._name.encode())
-            host = f"{host_name(rank.number)}/{meeting.digest(rank.host_key)}"
+            host = f"{host_name(rank.number)}/{network.digest(rank.host_key)}"
             hellos.append(handshake.hello(credentials, challenge, rank.number, host))
             rank.send(hellos[-1])
         for rank, hello in zip(self.ranks, hellos, strict=True):

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from anycomm._core.first_ready import wait_any
     from anycomm._core.work import Work
     from anycomm._preflight import preflight
-    from anycomm._runtime.startup import adopt, init
+    from anycomm._runtime.api import adopt, connect, init
+    from anycomm._runtime.invitation import Invitation, invite
+    from anycomm._spawn.parent import spawn
 
 __version__ = "0.1.0"
 
@@ -26,21 +28,29 @@ __all__ = [
     "CommError",
     "CommTimeoutError",
     "Communicator",
+    "Invitation",
     "MismatchError",
     "PeerLostError",
     "RemoteError",
     "Work",
     "adopt",
+    "connect",
     "init",
+    "invite",
     "preflight",
+    "spawn",
     "wait_any",
 ]
 
 # Loaded on first use, since pytest imports this package in every run, for its plugin.
 _HOMES = {
     "Communicator": "_core.communicator",
-    "adopt": "_runtime.startup",
-    "init": "_runtime.startup",
+    "Invitation": "_runtime.invitation",
+    "adopt": "_runtime.api",
+    "connect": "_runtime.api",
+    "init": "_runtime.api",
+    "invite": "_runtime.invitation",
+    "spawn": "_spawn.parent",
     "Work": "_core.work",
     "preflight": "_preflight",
     "wait_any": "_core.first_ready",

@@ -118,7 +118,7 @@ def test_a_rank_that_leaves_while_waiting_is_named_at_once(job):
 
 def test_a_rank_that_comes_as_a_meeting_ends_waits_for_the_next(job):
     one = job(2)
-    tag = meeting.digest(one.name)
+    tag = network.digest(one.name)
     with network.listen_locally(meeting.socket_name(one.name)) as listener:
         listener.settimeout(30)
         guest, ending = one.start(1), Client(listener.accept()[0])

@@ -75,5 +75,6 @@ class ZmqBackend(Backend):
     def close(self) -> None:
         self.context.destroy(linger=10_000)  # ms for what is still queued to leave
 
-    def abort(self) -> None:
+    def abort(self) -> bool:
         self.context.destroy(linger=0)
+        return True  # only `deliver` writes to a buffer

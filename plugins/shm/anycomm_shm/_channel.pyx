@@ -22,6 +22,7 @@ cdef extern from "channel.h" nogil:
     enum: ECANCELED
     size_t channel_nbytes(int)
     int channel_attach(CChannel *, char *, int, int)
+    void channel_withdraw(CChannel *)
     void channel_release(CChannel *)
     int channel_probe(CChannel *, int, int, char *)
     void c_let_siblings_copy "let_siblings_copy"()
@@ -136,7 +137,9 @@ cdef class Channel:
         self.memory = None
 
     def abort(self):
+        channel_withdraw(&self.c)
         self.close()
+        return True
 
     def __dealloc__(self):
         channel_release(&self.c)

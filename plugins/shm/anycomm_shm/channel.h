@@ -6,6 +6,7 @@
 #define ANYCOMM_CHANNEL_H
 
 #include <sys/types.h>
+#include <sys/uio.h>
 
 #include "compiled_channel.h"
 #include "copy_choice.h"
@@ -42,6 +43,10 @@ typedef struct {
     int wants_help;
     /* Both ends claim pieces of that copy. */
     _Atomic uint64_t claimed, copied;
+    /* The part of the second rank's memory that the first is about to read or write, and whether
+       the second has withdrawn it. See `channel_withdraw`. */
+    APART struct iovec remote;
+    _Atomic int withdrawn;
 } Pipe;
 
 /* Where a rank's arrays are, for single copies. */
@@ -124,6 +129,7 @@ typedef struct {
 
 size_t channel_nbytes(int size);
 int channel_attach(Channel *channel, char *memory, int rank, int size);
+void channel_withdraw(Channel *channel);
 void channel_release(Channel *channel);
 int channel_probe(Channel *channel, int peer, pid_t pid, char *address);
 void let_siblings_copy(void);

@@ -63,14 +63,33 @@ void copy_lines(char *to, const char *from, size_t nbytes) {
     copy(to + at, from + at, nbytes - at);
 }
 
+/* After this no peer starts a copy to or from this process, and none trusts one that it has made.
+
+   A peer may be stopped for any time between its look at the flag and its system call. But the
+   kernel takes the length from shared memory, where it is zero by then. */
+void channel_withdraw(Channel *channel) {
+    for (int peer = 0; peer < channel->size; peer++) {
+        Pipe *pipe = channel->ends[peer].pipe;
+        atomic_store(&pipe->withdrawn, 1);
+        __atomic_store_n(&pipe->remote.iov_len, 0, __ATOMIC_SEQ_CST);
+    }
+}
+
 static int copy_across(Channel *channel, int peer, char *local, char *remote, size_t nbytes,
                        int writing) {
+    Pipe *pipe = channel->ends[channel->size + peer].pipe;
     while (nbytes) {
-        struct iovec here = {local, nbytes}, there = {remote, nbytes};
-        ssize_t copied = (writing ? process_vm_writev : process_vm_readv)(channel->pids[peer],
-                                                                          &here, 1, &there, 1, 0);
-        if (copied <= 0) {
-            channel->base.error = copied ? errno : EFAULT;
+        struct iovec here = {local, nbytes};
+        ssize_t copied = 0;
+        pipe->remote.iov_base = remote;
+        __atomic_store_n(&pipe->remote.iov_len, nbytes, __ATOMIC_SEQ_CST);
+        if (!atomic_load(&pipe->withdrawn))
+            copied = (writing ? process_vm_writev : process_vm_readv)(channel->pids[peer], &here, 1,
+                                                                      &pipe->remote, 1, 0);
+        atomic_thread_fence(memory_order_acquire);
+        int withdrawn = atomic_load(&pipe->withdrawn);
+        if (copied <= 0 || withdrawn) {
+            channel->base.error = withdrawn ? ECONNABORTED : copied ? errno : EFAULT;
             channel->error_peer = peer;
             return 0;
         }

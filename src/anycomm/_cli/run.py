@@ -9,6 +9,7 @@ import typer
 
 from anycomm._cli.common import UsageError
 from anycomm._launch import replace_gloo, spawn
+from anycomm._runtime.restarts import RestartedRanks
 from anycomm.plugin._registry import registry
 
 
@@ -30,18 +31,32 @@ def run(
         bool,
         typer.Option("--replace-gloo", help="A torch program that asks for gloo gets anycomm."),
     ] = False,
+    restarts: Annotated[
+        int | None,
+        typer.Option(
+            metavar="K", help="A dead rank doesn't end the job, and up to K are started again."
+        ),
+    ] = None,
 ) -> None:
     """Start ranks on this host, through mpirun if the backend needs it."""
     if n < 1:
         raise UsageError(f"-n must be at least 1, not {n}")
     name = os.environ.get("ANYCOMM_BACKEND") if backend is None else backend
     mpi = bool(name or backend is not None) and registry().backend(name or "").needs_mpirun
+    if restarts is not None and restarts < 0:
+        raise UsageError(f"--restarts must be at least 0, not {restarts}")
+    if restarts is not None and mpi:
+        raise UsageError(
+            f"--restarts can't be used with {name}, whose launcher ends the job when a rank dies; "
+            "use shm or a Gloo backend"
+        )
     argv = [sys.executable, "-m", *command] if module else _program(command)
     env = {"ANYCOMM_BACKEND": name} if name else {}
     if replace or replace_gloo.is_asked_for():
         env |= replace_gloo.variables()
     try:
-        status = spawn.run(argv, n, mpi=mpi, env=env, name_failure=True)
+        ranks = None if restarts is None else RestartedRanks(restarts)
+        status = spawn.run(argv, n, mpi=mpi, env=env, name_failure=True, ranks=ranks)
     except OSError as error:
         raise UsageError(f"can't start {argv[0]}: {error.strerror}") from None
     raise typer.Exit(status)

@@ -20,15 +20,21 @@ _LONGEST_SEND = struct.pack("ll", 0, 100_000)  # a timeval
 class Client:
     """A connection to a server. Any thread may send; one thread at a time may receive."""
 
-    def __init__(self, sock: socket.socket, link_timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        sock: socket.socket,
+        link_timeout: float | None = None,
+        limit: int = protocol.HANDSHAKE_LIMIT,
+    ) -> None:
         self.sock = sock
         # Keeps frames whole. It is reentrant since a signal handler may send inside a send.
         self._sending = threading.RLock()
         self._unsent = bytearray()  # under that lock; only the receiving thread takes from it
         # These three belong to the receiving thread.
-        self._decoder = protocol.Decoder(protocol.HANDSHAKE_LIMIT)
+        self._decoder = protocol.Decoder(limit)
         self._poll = select.poll()
         self._peeked = 0
+        self.server_host = ""
         self.leaves_unread = False
         """Messages stay in the socket until the caller has come back for more, for an Alarm."""
         sock.setblocking(True)
@@ -100,7 +106,8 @@ class Client:
         self.send(hello)
         welcome = handshake.check_welcome(credentials, hello, self.expect(seconds))
         self._decoder.limit = protocol.HUB_LIMIT
-        return welcome.get("host", "")
+        self.server_host = welcome.get("host", "")
+        return self.server_host
 
     def leave(self) -> None:
         """Say goodbye, which also ends a `receive` in another thread."""
@@ -109,9 +116,16 @@ class Client:
             self.sock.shutdown(socket.SHUT_RDWR)
 
 
-def join_hub(sock: socket.socket, secret: bytes, rank: int, size: int, timeout: float) -> Client:
+def join_hub(
+    sock: socket.socket,
+    secret: bytes,
+    rank: int,
+    size: int,
+    timeout: float,
+    tag: str = handshake.HUB_TAG,
+) -> Client:
     """Make the handshake on a socket that is connected to the hub."""
-    credentials = Credentials(handshake.HUB_TAG, size, secret)
+    credentials = Credentials(tag, size, secret)
     deadline = clock.now() + timeout
     try:
         client = Client(sock, sockets.link_timeout(timeout))

@@ -14,7 +14,7 @@ _RANKS_WIDTH = 40  # the characters of a list of ranks
 _HOSTS_WIDTH = 240
 _LIST_ROWS = 11
 
-HUB = "the hub, anycomm's own process on rank 0's host"
+HUB = "the hub, anycomm's own process"
 
 
 class Fault(NamedTuple):

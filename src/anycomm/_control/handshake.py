@@ -16,6 +16,7 @@ from anycomm._control import protocol
 from anycomm._control.protocol import Challenge, Hello, Message, Welcome
 
 HUB_TAG = "hub"
+ENTRANCE_TAG = "entrance"
 
 
 class Credentials(NamedTuple):
@@ -33,6 +34,11 @@ class Credentials(NamedTuple):
 
 class RefusedError(Exception):
     """The server won't admit the rank. The text completes "it was turned away as ..."."""
+
+
+def entrance_credentials(secret: bytes) -> Credentials:
+    """An entrance hears of a process's rank only after the handshake, in which each is 0 of 1."""
+    return Credentials(ENTRANCE_TAG, 1, secret)
 
 
 def challenge(credentials: Credentials) -> Challenge:

@@ -4,18 +4,20 @@ The ranks of a job share a random hub id, from which the hub's abstract socket t
 one process can bind a name, so ranks that need a hub at the same moment start only one.
 """
 
+import array
+import contextlib
 import errno
 import os
 import socket
-import struct
 import subprocess
 import sys
 import threading
 import time
 
-from anycomm._control import meeting, network, protocol, sockets
+from anycomm._control import network, protocol, sockets
 from anycomm._control.client import Client
 from anycomm._control.faults import HUB
+from anycomm._control.protocol import Owner
 from anycomm._errors import CommError
 
 GRANT_SECONDS = 2.0
@@ -32,6 +34,9 @@ hub_server(int(sys.argv[2]), int(sys.argv[3]))
 
 _REAPER = "anycomm-hub-reaper"
 
+held: list["HubLease"] = []
+"""The open leases. Any thread may add or remove one, so iterate over a copy."""
+
 
 class HubLease:
     """Keeps a hub running until the ranks of one new session have joined it. For one thread."""
@@ -44,6 +49,7 @@ class HubLease:
         sock = self._find_or_start(hub_id) if hub_id else None
         self.hub_id = hub_id if hub_id and sock else os.urandom(16).hex()
         self._sock = sock or self._start(self.hub_id)
+        held.append(self)
 
     def open_session(self, listener: socket.socket, secret: bytes) -> None:
         """Have the hub admit the ranks on this listener. It does not wait for the hub."""
@@ -53,8 +59,23 @@ class HubLease:
             secret=secret.hex(),
             link_timeout=sockets.link_timeout(self._timeout),
         )
+        self._open(request, [listener])
+
+    def open_entrance(self, listeners: list[socket.socket], secret: bytes, owner: Owner) -> None:
+        """Have the hub admit processes on these listeners, for as long as it has any."""
+        request = protocol.OpenEntrance(
+            t="entrance", size=self._size, secret=secret.hex(), owner=owner
+        )
+        self._open(request, listeners)
+
+    def conversation(self) -> Client:
+        """The connection, for what follows the opening of an entrance."""
+        return Client(self._sock, limit=protocol.HUB_LIMIT)
+
+    def _open(self, request: protocol.Outgoing, listeners: list[socket.socket]) -> None:
         data = protocol.encode(request)
-        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener.fileno()))
+        descriptors = array.array("i", [listener.fileno() for listener in listeners])
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)
         try:
             self._sock.sendmsg([data[:1]], [rights], socket.MSG_NOSIGNAL)
             self._sock.sendall(data[1:], socket.MSG_NOSIGNAL)
@@ -63,6 +84,8 @@ class HubLease:
 
     def close(self) -> None:
         """From now on the session ends with its last rank. If rank 0 has not joined, it is lost."""
+        with contextlib.suppress(ValueError):
+            held.remove(self)
         self._sock.close()
 
     def _find_or_start(self, hub_id: str) -> socket.socket | None:
@@ -119,9 +142,18 @@ class HubLease:
         return ours
 
 
+def _forget() -> None:
+    """A forked child would keep its parent's hubs running."""
+    for lease in list(held):
+        lease.close()
+
+
+os.register_at_fork(after_in_child=_forget)
+
+
 def socket_name(hub_id: str) -> str:
     """It includes the host, since containers may share a network and yet end separately."""
-    return f"anycomm-hub-{hub_id}-{meeting.digest(network.host_key())}"
+    return f"anycomm-hub-{hub_id}-{network.digest(network.host_key())}"
 
 
 def wait_for_own_hubs(seconds: float) -> None:

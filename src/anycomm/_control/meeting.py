@@ -1,8 +1,6 @@
 """What both sides of a rendezvous need: its name, its deadline, and the errors that can travel."""
 
-import hashlib
 import os
-import re
 import sys
 
 from anycomm._control import network
@@ -29,28 +27,22 @@ class Deadline:
     def left(self, at_most: float = 86400.0) -> float:
         return max(0.0, min(self.timeout - self.spent(), at_most))
 
-    def notice(self, rank: int, cause: str) -> None:
+    def notice(self, who: str, cause: str) -> None:
         """Print once why the wait is long. The cause may pass, but the timeout can be far off."""
         cause = cause or self.likely_cause
         if cause and not self._noticed and self.spent() > _NOTICE_SECONDS:
             self._noticed = True
-            print(f"anycomm: rank {rank} is still waiting: {cause}", file=sys.stderr, flush=True)
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
+            print(f"anycomm: {who} is still waiting: {cause}", file=sys.stderr, flush=True)
 
 
 def this_host() -> str:
-    """`network.host_key()` in at most HOST_BYTES, in JSON too. It still begins with the name."""
-    key = network.host_key()
-    name = re.sub(r"[^\w.-]", "?", key.partition("/")[0][:64], flags=re.ASCII)
-    return f"{name}/{digest(key)}"
+    """In at most HOST_BYTES."""
+    return network.host_label(network.host_key())
 
 
 def socket_name(identity: str) -> str:
     """The abstract socket of the rendezvous server with this identity."""
-    return f"anycomm-rendezvous-{os.geteuid()}-{digest(identity)}"
+    return f"anycomm-rendezvous-{os.geteuid()}-{network.digest(identity)}"
 
 
 def to_message(error: CommError) -> Failed:

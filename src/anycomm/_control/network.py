@@ -1,7 +1,9 @@
 """Which host this is, and the addresses at which others can reach it."""
 
+import hashlib
 import ipaddress
 import os
+import re
 import socket
 import sys
 from collections.abc import Iterable
@@ -26,6 +28,16 @@ def host_key() -> str:
     except OSError:
         pass  # some sandboxes hide these, and then from all their processes alike
     return "/".join(parts)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
+
+
+def host_label(key: str) -> str:
+    """A host's key in a bounded form, in JSON too. It still begins with the name."""
+    name = re.sub(r"[^\w.-]", "?", key.partition("/")[0][:64], flags=re.ASCII)
+    return f"{name}/{digest(key)}"
 
 
 def is_loopback(host: str) -> bool:
@@ -107,10 +119,10 @@ def neighbours(addresses: Iterable[str]) -> list[str]:
 
 
 def outward_address(sock: socket.socket) -> str:
-    """The IP address at which other hosts reach this rank, given its TCP socket to the hub."""
+    """The IP address at which other hosts reach this rank, given its socket to the hub."""
     if os.environ.get("ANYCOMM_IFNAME"):
         return own_addresses()[0]
-    return plain(sock.getsockname()[0])
+    return "127.0.0.1" if sock.family == socket.AF_UNIX else plain(sock.getsockname()[0])
 
 
 def listen(host: str | None, port: int) -> socket.socket:
@@ -121,6 +133,29 @@ def listen(host: str | None, port: int) -> socket.socket:
         )
     family = socket.AF_INET6 if host and ":" in host else socket.AF_INET
     return socket.create_server((host or "", port), family=family, backlog=BACKLOG)
+
+
+def listen_at(host: str, port: int) -> socket.socket:
+    """A listener at the address that other hosts know this one by."""
+    # A name may resolve to loopback here and not elsewhere, so only a number narrows the listener.
+    own = [str(address.ip) for _, address in interfaces() if not address.ip.is_loopback]
+    return listen(host if host in own else None, port)
+
+
+def listen_for_session(routed: list[str] | None) -> tuple[socket.socket, str | int, str | None]:
+    """A listener, its place, and the address at which the ranks of this host are to reach it.
+
+    `routed` are this host's addresses at which ranks came over a network, one from another host
+    first. It is None if the ranks can use a unix socket.
+    """
+    if routed is None:
+        name = f"anycomm-session-{os.urandom(16).hex()}"
+        return listen_locally(name), name, None
+    # A rank's address on this connection is the one it gives to backends. So ranks on this host
+    # connect to the address that other hosts used, not to loopback.
+    host = routed[0] if routed else "127.0.0.1"
+    listener = listen(host if set(routed) <= {host} else None, 0)
+    return listener, listener.getsockname()[1], host
 
 
 def listen_locally(name: str) -> socket.socket:

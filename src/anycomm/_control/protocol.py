@@ -2,7 +2,7 @@
 
 A frame is a 4-byte length and a JSON object whose "t" gives its type. Nothing is unpickled.
 If the length's top bit is set, the object is compressed by zlib.
-The rendezvous and the hub use the same frames, and begin with the same handshake.
+The rendezvous, an entrance and the hub use the same frames, and begin with the same handshake.
 """
 
 import functools
@@ -30,12 +30,14 @@ Outgoing = Mapping[str, object]
 
 T = TypeVar("T")
 
-VERSION = 5
+VERSION = 6
 
 # The most bytes in a frame: from a peer that has proved nothing, from a rank, and to a rank.
 HANDSHAKE_LIMIT = 512
 RANK_LIMIT = 4 << 20
 HUB_LIMIT = 256 << 20
+
+MOST_RANKS = 1 << 20
 
 _COMPRESSED = 1 << 31
 _WORTH_COMPRESSING = 1024  # bytes
@@ -69,6 +71,7 @@ class Welcome(TypedDict):
 class Refused(TypedDict):
     t: Literal["refused"]
     reason: str
+    may_pass: NotRequired[bool]  # the group at this address may be about to end
 
 
 class Bye(TypedDict):
@@ -92,7 +95,7 @@ class AddressRecord(TypedDict):
 
 
 class Expired(TypedDict):
-    """A waiting rank's deadline has passed, and it asks who is missing."""
+    """A waiting process's deadline has passed, and it asks who is missing."""
 
     t: Literal["expired"]
 
@@ -108,7 +111,7 @@ class Redirect(TypedDict):
 
 
 class Failed(TypedDict):
-    """Rank 0's init failed with this error."""
+    """What a waiting rank is to raise."""
 
     t: Literal["failed"]
     error: str
@@ -133,6 +136,118 @@ class OpenSession(TypedDict):
     size: int
     secret: str  # in hex
     link_timeout: float
+
+
+Owner = Literal["rank 0", "invitation", "launcher"]
+
+
+class OpenEntrance(TypedDict):
+    """It comes with the descriptors of the listeners at which processes will ask to join.
+
+    A Bye on the lease closes the entrance.
+    """
+
+    t: Literal["entrance"]
+    size: int
+    secret: str  # in hex; if it is empty, only the hub's own user on its host is admitted
+    owner: Owner
+
+
+class Absent(TypedDict):
+    """The launcher will start no other process for this rank."""
+
+    t: Literal["absent"]
+    rank: int
+
+
+class Members(TypedDict):
+    """To the launcher, whenever a group has formed. Processes have the numbers that it gave."""
+
+    t: Literal["members"]
+    processes: list[int]
+    left_out: list[int]
+
+
+# At an entrance, after the handshake
+
+
+class Enter(TypedDict):
+    """The answer is a Refused, a Failed or a Formed. A newcomer first gets the Terms."""
+
+    t: Literal["enter"]
+    rank: int | None
+    size: int | None
+    link_timeout: float
+    process: int | None  # the launcher's number for it
+
+
+class Terms(TypedDict):
+    """What a newcomer must agree to. Rank 0 tells the hub."""
+
+    t: Literal["terms"]
+    backend: str
+    device: str  # its kind
+    check: bool | None
+    two_levels: bool
+    host: str | None  # the only one that the backend reaches
+
+
+class Ready(TypedDict):
+    """The newcomer has loaded the backend, so the members won't have to wait for that."""
+
+    t: Literal["ready"]
+
+
+class Formed(TypedDict):
+    """A new session awaits this process. It keeps this connection until it has joined that."""
+
+    t: Literal["formed"]
+    rank: int
+    size: int
+    newcomer: bool
+    tag: str
+    place: str | int  # as in a Redirect
+    host: str | None
+
+
+# Rebuilding, on a session's connection
+
+
+class Rebuild(TypedDict):
+    """A rank's vote. The answer is a Formed, an Unchanged or a Failed; an Expired hastens it."""
+
+    t: Literal["rebuild"]
+    min_size: int
+    broken: bool
+
+
+class Unchanged(TypedDict):
+    t: Literal["unchanged"]
+
+
+class Delayed(TypedDict):
+    """Why a rebuild is taking long."""
+
+    t: Literal["delayed"]
+    text: str
+
+
+class LeftOut(TypedDict):
+    """The others have gone on, and the hub no longer listens to this rank."""
+
+    t: Literal["left_out"]
+    text: str
+
+
+class Resign(TypedDict):
+    """The rank will take part in no rebuild, though communicators from `split` may go on."""
+
+    t: Literal["resign"]
+
+
+class Newcomers(TypedDict):
+    t: Literal["newcomers"]
+    waiting: bool
 
 
 # From a rank to the hub. Ranks are numbered as `init` or `adopt` did, unless a field says

@@ -129,10 +129,10 @@ def meet_through(
 def credentials_of(launch: Launch, purpose: str = "") -> Credentials:
     """For a meeting at a known address. A `purpose` keeps it apart from the job's inits."""
     job = "" if launch.job.startswith(_LOCAL_JOB_NAMES) else launch.job
-    return Credentials(meeting.digest(purpose + job), launch.size, _token())
+    return Credentials(network.digest(purpose + job), launch.size, shared_token())
 
 
-def _token() -> bytes:
+def shared_token() -> bytes:
     return os.fsencode(os.environ.get("ANYCOMM_TOKEN", ""))
 
 
@@ -168,14 +168,14 @@ def _meet_by_record(
         except CommError:
             invitation.settled = True
             raise
-        secret = _token() if record["secret"] is None else bytes.fromhex(record["secret"])
+        secret = shared_token() if record["secret"] is None else bytes.fromhex(record["secret"])
         credentials = Credentials(record["tag"], launch.size, secret)
         place = address_in(record, launch)
         redirect = wait_for_redirect(place, credentials, launch.rank, deadline)
         invitation.settled = True
         return _follow(redirect, credentials, deadline)
 
-    tag, secret = invitation.tag, _token() or invitation.secret
+    tag, secret = invitation.tag, shared_token() or invitation.secret
     credentials = Credentials(tag, launch.size, secret)
     with RendezvousServer(meeting.socket_name(tag), credentials) as server:
         server.hosts.update(enumerate(hosts))
@@ -195,7 +195,7 @@ def _meet_by_record(
         record = AddressRecord(
             t="address",
             tag=tag,
-            secret=None if _token() else secret.hex(),
+            secret=None if shared_token() else secret.hex(),
             port=invitation.port,
             host_name=socket.gethostname(),
             addresses=addresses,
@@ -252,7 +252,7 @@ def _wait_for_all(
                 server.hint = str(error)
                 if needed and (deadline.spent() > _PORT_SECONDS or not deadline.left()):
                     raise CommError(server.hint, [0]) from None
-                deadline.notice(0, server.hint)
+                deadline.notice("rank 0", server.hint)
         if server.serve(deadline.left(clock.LOOK_SECONDS)):
             return
         if not deadline.left() and not (address and needed):
@@ -261,10 +261,8 @@ def _wait_for_all(
 
 def open_port(host: str, port: int) -> socket.socket:
     """A listener at a meeting address. Raises a CommError that says why it can't be had."""
-    # A name may resolve to loopback here and not elsewhere, so only a number narrows the listener.
-    own = [str(address.ip) for _, address in network.interfaces() if not address.ip.is_loopback]
     try:
-        return network.listen(host if host in own else None, port)
+        return network.listen_at(host, port)
     except OSError as error:
         state = "needs privileges" if isinstance(error, PermissionError) else "is taken"
         raise CommError(
@@ -280,16 +278,8 @@ def _redirect(server: RendezvousServer, hub: Hub | None) -> Redirect:
     secret = server.credentials.secret or os.urandom(32)
     remote, used = server.remote_ranks(), server.addresses_used()
     routed = [rank for rank in used if rank in remote]
-    place: str | int
-    if remote:
-        # A rank's address on this connection is the one it gives to backends. So ranks on this
-        # host connect to the address that other hosts used, not to loopback.
-        host = used[routed[0]] if routed else "127.0.0.1"
-        listener = network.listen(host if set(used.values()) <= {host} else None, 0)
-        place = listener.getsockname()[1]
-    else:
-        host, place = None, f"anycomm-session-{os.urandom(16).hex()}"
-        listener = network.listen_locally(place)
+    first = used[routed[0]] if routed else "127.0.0.1"
+    listener, place, host = network.listen_for_session([first, *used.values()] if remote else None)
     with listener:
         hub.open_session(listener, secret)
     told = None if server.credentials.secret else secret.hex()
@@ -307,9 +297,7 @@ def _follow(redirect: Redirect, credentials: Credentials, deadline: Deadline) ->
 def _connect(redirect: Redirect, deadline: Deadline) -> socket.socket:
     host, place = redirect["host"], redirect["place"]
     try:
-        if isinstance(place, str):
-            return sockets.connect_locally(place)
-        return socket.create_connection((host, place), max(deadline.left(), 2.0))
+        return sockets.connect(host, place, max(deadline.left(), 2.0))
     except OSError as error:
         if isinstance(place, str):
             raise PeerLostError("rank 0 ended during init", [0]) from None

@@ -104,7 +104,7 @@ def find_server(
             # Retry quickly at first, for start-up time, and less often if rank 0 is late.
             if connector.ready.wait(deadline.left(min(0.001 + deadline.spent() / 100, 0.1))):
                 return connector.take()
-            deadline.notice(rank, problem or connector.problems(lasting=True))
+            deadline.notice(f"rank {rank}", problem or connector.problems(lasting=True))
             if not deadline.left():
                 advice = "check that rank 0 was started and calls init"
                 causes = "; ".join(

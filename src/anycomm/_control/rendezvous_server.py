@@ -69,12 +69,8 @@ class RendezvousServer:
 
     def addresses_used(self) -> dict[int, str]:
         """For each rank that came over a network, this host's address at which it arrived."""
-        used = {
-            rank: network.plain(peer.sock.getsockname()[0])
-            for rank, peer in self._server.connected.items()
-            if peer.sock.family != socket.AF_UNIX
-        }
-        return {rank: address for rank, address in used.items() if not network.is_loopback(address)}
+        used = {rank: peer.own_address for rank, peer in self._server.connected.items()}
+        return {rank: at for rank, at in used.items() if at and not network.is_loopback(at)}
 
     def redirect(self, ranks: set[int], message: protocol.Redirect) -> None:
         self._server.send(ranks, message)

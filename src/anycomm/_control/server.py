@@ -10,7 +10,8 @@ from typing import Protocol
 from anycomm._control import handshake, protocol, sockets
 from anycomm._control.event_loop import EventLoop
 from anycomm._control.handshake import Credentials
-from anycomm._control.protocol import Message, Outgoing
+from anycomm._control.network import plain
+from anycomm._control.protocol import Hello, Message, Outgoing, Welcome
 
 SPARE_CONNECTIONS = 64
 """How many more unproven connections are kept than there are ranks. The oldest makes room."""
@@ -41,6 +42,11 @@ class Connection:
     def open(self) -> bool:
         return self.sock.fileno() >= 0
 
+    @property
+    def own_address(self) -> str:
+        """This host's address at which the peer arrived; empty for a unix socket."""
+        return "" if self.sock.family == socket.AF_UNIX else plain(self.sock.getsockname()[0])
+
 
 class RankServer:
     """Admits each rank once, and stops listening when it has all. For the loop's thread only."""
@@ -57,6 +63,7 @@ class RankServer:
         self._link_timeout, self._host = link_timeout, host
         self._listeners: list[socket.socket] = []
         self._unproven: dict[Connection, None] = {}  # oldest first
+        self._expected = credentials.size  # how many may come at once
         self.connected: dict[int, Connection] = {}
         self.taken: set[int] = set()
         """The ranks that can't join any more, whether or not they are still connected."""
@@ -81,6 +88,12 @@ class RankServer:
             if rank in self.connected:
                 self._write(self.connected[rank], data)
 
+    def dismiss(self, rank: int, message: Outgoing) -> None:
+        """Send a last message, and disconnect the rank as if it had said goodbye."""
+        if rank in self.connected:
+            self.send([rank], message)
+            self._drop(self.connected[rank])
+
     def close(self) -> None:
         """Close every socket, without telling the handler."""
         self.stop_listening()
@@ -99,7 +112,7 @@ class RankServer:
     def _accept(self, listener: socket.socket) -> None:
         """Take all that are waiting, since a job may have more ranks than the backlog holds."""
         try:
-            for _ in range(self._credentials.size):
+            for _ in range(self._expected):
                 if (sock := sockets.accept(listener)) is None:
                     return
                 self._challenge(sock)
@@ -108,7 +121,7 @@ class RankServer:
             self.stop_listening()
 
     def _challenge(self, sock: socket.socket) -> None:
-        if len(self._unproven) >= self._credentials.size + SPARE_CONNECTIONS:
+        if len(self._unproven) >= self._expected + SPARE_CONNECTIONS:
             self._drop(next(iter(self._unproven)))
         connection = Connection(sock, handshake.challenge(self._credentials))
         with contextlib.suppress(OSError):  # a peer that has gone shows at the first read
@@ -128,7 +141,7 @@ class RankServer:
                 raise ConnectionResetError
             for message in connection.decoder.feed(data):
                 if connection.rank is None:
-                    self._admit(connection, protocol.parse(message, protocol.Hello))
+                    self._admit(connection, protocol.parse(message, Hello))
                 elif message["t"] == "bye":
                     self._drop(connection)
                 else:
@@ -148,21 +161,25 @@ class RankServer:
         except Exception as error:
             self._drop(connection, f"broke the control protocol ({error!r})")
 
-    def _admit(self, connection: Connection, hello: protocol.Hello) -> None:
+    def _welcome(self, connection: Connection, hello: Hello) -> tuple[int, Welcome]:
+        """The number by which the handler will know the peer. Raises RefusedError."""
+        welcome = handshake.welcome(self._credentials, connection.challenge, hello, self.taken)
+        self.taken.add(hello["rank"])
+        return hello["rank"], welcome
+
+    def _admit(self, connection: Connection, hello: Hello) -> None:
         try:
-            welcome = handshake.welcome(self._credentials, connection.challenge, hello, self.taken)
+            rank, welcome = self._welcome(connection, hello)
         except handshake.RefusedError as error:
             self.last_refusal = str(error)
             refusal = protocol.Refused(t="refused", reason=self.last_refusal)
             self._write(connection, protocol.encode(refusal))
             self._drop(connection, gently=True)
             return
-        rank = hello["rank"]
         del self._unproven[connection]
         connection.rank, connection.host = rank, hello["host"]
         connection.decoder.limit = protocol.RANK_LIMIT
         self.connected[rank] = connection
-        self.taken.add(rank)
         if self.complete:  # before the reply, so that no port is open when any init returns
             self.stop_listening()
         self.send([rank], {**welcome, "host": self._host})

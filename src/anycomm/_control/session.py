@@ -1,4 +1,4 @@
-"""What the hub does for the ranks of one `init` or `adopt`: gathers, comparing calls, diagnosis.
+"""What the hub does for the ranks of one generation: gathers, comparing calls, diagnosis.
 
 Sessions share nothing: each has its own rank numbers, groups and faults. Only the hub's one thread
 touches them.
@@ -132,6 +132,10 @@ class Session:
         self._losses: dict[str, list[int]] = {}
         self._queries: dict[int, Callable[[int, Answer], None]] = {}
         self._numbers = itertools.count()
+
+    @property
+    def has_faults(self) -> bool:
+        return bool(self._faults or self._losses)
 
     def joined(self, rank: int) -> None:
         self._present.add(rank)

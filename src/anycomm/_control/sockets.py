@@ -28,6 +28,13 @@ def connect_locally(name: str) -> socket.socket:
     return sock
 
 
+def connect(host: str | None, place: str | int, seconds: float) -> socket.socket:
+    """To an abstract socket's name, or to a port of `host`."""
+    if isinstance(place, str):
+        return connect_locally(place)
+    return socket.create_connection((host, place), seconds)
+
+
 def accept(listener: socket.socket) -> socket.socket | None:
     """A non-blocking connection. None if the peer has gone already, or is another local user."""
     try:

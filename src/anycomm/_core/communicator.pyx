@@ -2,21 +2,27 @@
 """The Communicator. Each method prepares a request, and hands it to the executor."""
 
 cimport cython
+from wait cimport clock_now
 
 from anycomm._core.arguments cimport seconds_of
+from anycomm._core.clock cimport running_time
 from anycomm._core.collective cimport check_turn, meeting, prepare, refuse
 from anycomm._core.first_ready cimport probe as probe_sources
+from anycomm._core.health cimport OPEN
 from anycomm._core.message_arguments cimport prepare_exchange, prepare_message, refuse_message
 from anycomm._core.operations cimport (
     ALL_GATHER, ALL_GATHER_OBJECT, ALL_GATHER_V, ALL_REDUCE, ALL_TO_ALL, ALL_TO_ALL_V, BARRIER,
-    BROADCAST, BROADCAST_OBJECT, GATHER, GATHER_OBJECT, RECV, REDUCE, REDUCE_SCATTER, SCATTER,
-    SCATTER_OBJECT, SEND, SPLIT, Operation,
+    BROADCAST, BROADCAST_OBJECT, GATHER, GATHER_OBJECT, REBUILD, RECV, REDUCE, REDUCE_SCATTER,
+    SCATTER, SCATTER_OBJECT, SEND, SPLIT, Operation,
 )
 from anycomm._core.request cimport Executor, Request
+from anycomm._core.roll_call cimport anyone_asks
 from anycomm._core.stream_work cimport start_aside
 from anycomm._core.view cimport is_container
 
 import operator
+
+from anycomm._errors import CommError
 
 
 cdef class Calls:
@@ -84,7 +90,7 @@ cdef class Calls:
 
 
 class Communicator(Calls):
-    """A group of ranks and the calls among them. `init`, `adopt` and `split` make one.
+    """A group of ranks and the calls among them. `init`, `adopt`, `connect` and `split` make one.
 
     Arrays may be of any framework, and results are of `x`'s framework, dtype and device. Calls
     that take no rows also take nested mappings, lists and tuples of arrays and scalars. A scalar or
@@ -118,6 +124,11 @@ class Communicator(Calls):
     def device(Calls self):
         """Where the backend works: "cpu", or such as "cuda:0"."""
         return self.executor.device
+
+    @property
+    def previous_ranks(Calls self):
+        """For each rank, its rank before the last `rebuild`, or None for a newcomer."""
+        return self._lifecycle.previous_ranks
 
     def __repr__(self):
         return f"<Communicator rank {self.rank} of {self.size}, {self.backend} on {self.device}>"
@@ -260,6 +271,36 @@ class Communicator(Calls):
         except BaseException as error:
             raise self.executor.fail(error, request, False)
 
+    def rebuild(Calls self, *, min_size=1, timeout=None):
+        """A communicator of the living ranks, in their order, followed by waiting newcomers.
+
+        Collective among the living. It waits until there are `min_size`, and leaves out a rank
+        that doesn't come in time. This communicator is then closed; but if nobody is lost, nobody
+        is waiting and it is not broken, the result is this one itself.
+        """
+        cdef Executor executor = self.executor
+        cdef double began = running_time(clock_now())
+        cdef bint asks, told = executor.health.raised
+        if not self._lifecycle.can_rebuild:
+            raise self._lifecycle.refusal_to_rebuild()
+        try:
+            check_turn(executor)
+            seconds_of(timeout)
+            if type(min_size) is not int or min_size < 1:
+                min_size = least_size(min_size)
+            asks = min_size > executor.size or executor.health.newcomers_wait
+        except BaseException as error:
+            refuse(executor, REBUILD, error)
+            raise
+        if executor.health.state == OPEN:
+            try:
+                executor.check_open()
+                if not anyone_asks(executor, asks, timeout):
+                    return self
+            except CommError:
+                pass
+        return self._lifecycle.rebuild(min_size, timeout, began, told) or self
+
     def close(Calls self, *, timeout=None):
         """Finish outstanding work, settle the checks and release the backend. Collective."""
         seconds_of(timeout)
@@ -274,6 +315,14 @@ class Communicator(Calls):
 
     def __exit__(Calls self, kind, error, traceback):
         self._lifecycle.leave(error)
+
+
+cdef object least_size(value):
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"min_size is a number of ranks; got {value!r}")
+    if (size := int(operator.index(value))) < 1:
+        raise ValueError(f"min_size must be at least 1; got {size}")
+    return size
 
 
 cdef object integer(value, str name):

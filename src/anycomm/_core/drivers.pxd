@@ -48,6 +48,7 @@ cdef class Driver:
     cdef readonly int rank, size
     cdef readonly bint stream_ordered, abort_wakes_callers
     cdef readonly bint addresses_host, addresses_device
+    cdef readonly bint gave_up_buffers  # it has ended, and its library will touch none again
     cdef public object two_level   # its `TwoLevel`, if the channel has one
     cdef bint polled, takes_batches, takes_strided
     cdef Py_ssize_t round_bytes    # packing so many takes about as long as one more collective

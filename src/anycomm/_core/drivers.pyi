@@ -15,6 +15,7 @@ class Driver:
     addresses_host: bool
     addresses_device: bool
     abort_wakes_callers: bool
+    gave_up_buffers: bool
     two_level: object
     def __init__(self, backend: Backend, algorithms: object) -> None: ...
     def end(self, orderly: bool) -> None: ...

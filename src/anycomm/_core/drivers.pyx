@@ -57,7 +57,8 @@ cdef class Driver:
         backend = self.backend
         self.let_go()
         if backend is not None:
-            backend.close() if orderly else backend.abort()
+            answer = backend.close() if orderly else backend.abort()
+            self.gave_up_buffers = orderly or answer is True
 
     cdef int let_go(self) except -1:
         self.backend = self.backend_post = self.backend_receive = self.methods = None

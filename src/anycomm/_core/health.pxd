@@ -17,6 +17,7 @@ cdef class Health:
     cdef readonly int explaining     # the threads that are finding out what broke it
     cdef public bint raised          # the program has been told of the fault
     cdef public bint peers_left      # set by the monitor thread: some rank has closed
+    cdef public bint newcomers_wait  # set by the monitor thread: a rebuild would admit some
     cdef public double timeout
     cdef void *running               # the request whose step or backend call is running; borrowed
     cdef void *holder                # the thread that holds the lock

@@ -11,6 +11,7 @@ class State(IntEnum):
 class Health:
     raised: bool
     peers_left: bool
+    newcomers_wait: bool
     timeout: float
     @property
     def state(self) -> int: ...

@@ -58,6 +58,7 @@ cdef class FramingDriver(Driver):
     def end(self, bint orderly):
         self.let_go()
         self.inner.end(orderly)
+        self.gave_up_buffers = self.inner.gave_up_buffers
 
     cdef int way_of(self, Operation op, Route *route, int64_t nbytes) except -1:
         if self.opening.can_carry(op, route, nbytes):

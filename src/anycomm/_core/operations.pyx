@@ -45,6 +45,7 @@ ALL_GATHER_OBJECT = Operation("all_gather_object")
 GATHER_OBJECT = Operation("gather_object", results=ROOT)
 SCATTER_OBJECT = Operation("scatter_object", inputs=ROOT)
 SPLIT = Operation("split")
+REBUILD = Operation("rebuild")
 
 # These take no number, because no other rank's call is compared with them.
 PROBE = Operation("probe")

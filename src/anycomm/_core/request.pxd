@@ -112,6 +112,7 @@ cdef class Executor(Advanceable):
     cdef Path path                 # of the latest call
     cdef unsigned enqueued, enqueued_at_look  # counts of the calls that were left to a stream
     cdef Request spare_collective, spare_messages  # of the latest blocking calls, to use again
+    cdef object answer             # the array for the result of a roll call
     cdef bint sleeping             # the holder of the lock is asleep on a handle
     cdef double contended_until    # until then no thread sleeps with the lock
 

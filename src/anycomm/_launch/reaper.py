@@ -1,6 +1,7 @@
 """Ends the sessions of a job's ranks. As a script it does so once its input closes.
 
-The launcher holds the other end of that pipe, so the ranks end even if it is killed outright.
+The launcher holds the other end of that pipe, so the ranks end even if it is killed outright. It
+writes each session's id there, and the negative of one that has ended.
 """
 
 import contextlib
@@ -23,9 +24,13 @@ def live_processes(sessions: Collection[int]) -> list[int]:
     return found
 
 
-def end(sessions: Collection[int], grace: float = 3.0) -> None:
+def end(
+    sessions: Collection[int],
+    grace: float = 3.0,
+    numbers: Collection[int] = (signal.SIGTERM, signal.SIGKILL),
+) -> None:
     """Send SIGTERM, so that mpirun can remove its files, then SIGKILL after `grace` seconds."""
-    for number in (signal.SIGTERM, signal.SIGKILL):
+    for number in numbers:
         limit = time.monotonic() + grace
         signalled = set()
         while (alive := live_processes(sessions)) and time.monotonic() < limit:
@@ -38,4 +43,5 @@ def end(sessions: Collection[int], grace: float = 3.0) -> None:
 
 
 if __name__ == "__main__":
-    end({int(word) for word in sys.stdin.read().split()})
+    words = [int(word) for word in sys.stdin.read().split()]
+    end([word for word, live in {abs(word): word > 0 for word in words}.items() if live])

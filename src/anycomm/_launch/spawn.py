@@ -12,7 +12,7 @@ import sysconfig
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from anycomm._errors import BackendUnavailableError
 from anycomm._launch import reaper
@@ -34,11 +34,27 @@ _LOOPBACK = {
 }
 
 
+class Command(NamedTuple):
+    """How to start one process."""
+
+    argv: Sequence[str]
+    env: dict[str, str]
+    stdout: Output
+    stderr: Output
+
+
+def ending(status: int, killed: bool) -> str:
+    """Completes "rank 3 ...". The status is as a shell gives it."""
+    if killed:
+        return f"died of signal {status - 128} ({signal.strsignal(status - 128)})"
+    return f"exited with status {status}"
+
+
 class Ranks:
     """A running job. Each process leads a session, which holds whatever it starts."""
 
     def __init__(self, mpi: bool) -> None:
-        self._mpi = mpi
+        self.under_mpirun = mpi
         self._processes: list[subprocess.Popen[bytes]] = []
         self._statuses: dict[int, int] = {}
         self._failure = 0
@@ -46,6 +62,8 @@ class Ranks:
         self._result: int | None = None
         self.notes: list[str] = []
         """What happened that the ranks could not report themselves."""
+        self.failures: dict[int, str] = {}
+        """How each rank that has failed ended, the earliest first."""
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", reaper.__file__],
             stdin=subprocess.PIPE,
@@ -54,27 +72,46 @@ class Ranks:
             start_new_session=True,
         )
 
-    def _add(self, argv: Sequence[str], env: dict[str, str], out: Output, err: Output) -> None:
-        stdin = subprocess.DEVNULL if self._processes else None
+    def add(self, command: Command) -> None:
+        self._processes.append(self._start(len(self._processes), command))
+
+    def _start(self, rank: int, command: Command) -> "subprocess.Popen[bytes]":
+        argv, env, out, err = command
+        stdin = subprocess.DEVNULL if rank else None
         process = subprocess.Popen(
             argv, env=env, stdin=stdin, stdout=out, stderr=err, start_new_session=True
         )
-        self._processes.append(process)
+        self._tell_reaper(process.pid)
+        return process
+
+    def _tell_reaper(self, session: int) -> None:
         assert self._reaper.stdin
-        self._reaper.stdin.write(b"%d\n" % process.pid)
+        self._reaper.stdin.write(b"%d\n" % session)
+
+    def _replace(self, rank: int, command: Command) -> None:
+        """Start another process for a rank that has ended, and end what the old one left."""
+        old = self._processes[rank]
+        reaper.end({old.pid})
+        self._processes[rank] = self._start(rank, command)
+        del self._statuses[rank]
+        self._tell_reaper(-old.pid)
+        old.wait()
 
     def poll(self) -> int | None:
         """The status of the first rank to fail, or 0; None while the job runs."""
         if self._result is not None:
             return self._result
         self._collect()
-        running = [str(r) for r in range(len(self._processes)) if r not in self._statuses]
+        running = [rank for rank in range(len(self._processes)) if rank not in self._statuses]
         if running and time.monotonic() < self._limit:
             return None
-        if running and not self._mpi:
-            self.notes.append(f"ended rank{'s' * (len(running) > 1)} {', '.join(running)}")
+        if running and not self.under_mpirun:
+            self._note_ending(running)
         self.kill()
         return self._result
+
+    def _note_ending(self, ranks: list[int]) -> None:
+        self.notes.append(f"ended rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}")
 
     def wait(self, timeout: float | None = None) -> int:
         """Like `poll`, once the job has ended. Raises `subprocess.TimeoutExpired`."""
@@ -113,14 +150,24 @@ class Ranks:
         """End every process of the job. May be repeated."""
         if self._result is not None:
             return
-        self._collect()
-        finished = len(self._statuses) == len(self._processes)
-        reaper.end({process.pid for process in self._processes})
-        self._result = self._failure or (0 if finished else 128 + signal.SIGTERM)
-        self._reaper.kill()
-        self._reaper.communicate()
-        for process in self._processes:
-            process.wait()
+        self._limit = 0
+        try:
+            self._collect()
+            finished = len(self._statuses) == len(self._processes)
+            reaper.end({process.pid for process in self._processes})
+        except BaseException:  # such as a second Ctrl-C
+            reaper.end({process.pid for process in self._processes}, numbers=[signal.SIGKILL])
+            finished = False
+            raise
+        finally:
+            self._result = self._exit_status(finished)
+            self._reaper.kill()
+            self._reaper.communicate()
+            for process in self._processes:
+                process.wait()
+
+    def _exit_status(self, finished: bool) -> int:
+        return self._failure or (0 if finished else 128 + signal.SIGTERM)
 
     def _collect(self) -> None:
         for rank, process in enumerate(self._processes):
@@ -130,20 +177,23 @@ class Ranks:
             ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if ended is None:
                 continue
-            status = ended.si_status
-            if ended.si_code != os.CLD_EXITED:
-                who = "mpirun" if self._mpi else f"rank {rank}"
-                if self._failure != 128 + status:
-                    self.notes.append(f"{who} died of signal {status} ({signal.strsignal(status)})")
-                status += 128
-            self._statuses[rank] = status
-            if status and not self._failure:
-                self._failure, self._limit = status, time.monotonic() + GRACE
+            killed = ended.si_code != os.CLD_EXITED
+            status = self._statuses[rank] = ended.si_status + 128 * killed
+            self._ended(rank, status, killed)
+
+    def _ended(self, rank: int, status: int, killed: bool) -> None:
+        who = "mpirun" if self.under_mpirun else f"rank {rank}"
+        if status:
+            self.failures[rank] = f"{who} {ending(status, killed)}"
+        if killed and self._failure != status:
+            self.notes.append(self.failures[rank])
+        if status and not self._failure:
+            self._failure, self._limit = status, time.monotonic() + GRACE
 
     def first_failure(self) -> str:
         """Which rank failed first, in words. Empty if none did, or if mpirun has reported it."""
         failed = [item for item in self._statuses.items() if 0 < item[1] == self._failure < 128]
-        if self._mpi or not failed:
+        if self.under_mpirun or not failed:
             return ""
         return "rank {} exited with status {}".format(*failed[0])
 
@@ -156,8 +206,9 @@ def start(
     env: Mapping[str, str] | None = None,
     stdout: Output = None,
     stderr: Output = None,
+    ranks: Ranks | None = None,
 ) -> Ranks:
-    """Start `argv` n times. `env` is laid over this process's environment."""
+    """Start `argv` n times, in `ranks` if given. `env` is laid over this process's environment."""
     if n < 1:
         raise ValueError(f"a job needs at least one rank, not {n}")
     environ = _environment(n, env or {})
@@ -168,10 +219,10 @@ def start(
     else:
         environ |= {"WORLD_SIZE": str(n), "LOCAL_WORLD_SIZE": str(n)}
         launches = [([*argv], {**environ, "RANK": f"{r}", "LOCAL_RANK": f"{r}"}) for r in range(n)]
-    ranks = Ranks(mpi)
+    ranks = ranks or Ranks(mpi)
     try:
         for line, variables in launches:
-            ranks._add(line, variables, stdout, stderr)
+            ranks.add(Command(line, variables, stdout, stderr))
     except BaseException:
         ranks.kill()
         raise
@@ -185,9 +236,10 @@ def run(
     mpi: bool,
     env: Mapping[str, str] | None = None,
     name_failure: bool = False,
+    ranks: Ranks | None = None,
 ) -> int:
     """Run a job to its end, passing signals on to it. Gives its exit status."""
-    ranks = start(argv, n, mpi=mpi, env=env)
+    ranks = start(argv, n, mpi=mpi, env=env, ranks=ranks)
     try:
         with _signals_go_to(ranks):
             status = ranks.wait()

@@ -30,7 +30,7 @@ def choose(
         try:
             info = _on_all(group, partial(_usable, group, name, kind, found))
             # Only now, since loading MPI waits for every rank.
-            return info, _on_all(group, partial(_load, info, found))
+            return info, _on_all(group, partial(load, info, found))
         except BackendUnavailableError as error:
             if named:
                 raise
@@ -59,6 +59,8 @@ def _usable(group: Group, name: str, kind: str | None, found: Launch | None) -> 
     if info.one_host and not group.on_one_host():
         hosts = len(set(group.job.hosts))
         problem = f"it needs one host, and these ranks are on {hosts}; use mpi or a Gloo backend"
+    elif info.needs_mpirun and group.job.has_entrance:
+        problem = "it reaches only the ranks of an MPI launcher, and these met without one"
     elif info.needs_mpirun and launcher not in (None, "slurm", *mpi_launchers.NAMES):
         problem = (
             f"it needs an MPI launcher, but these ranks were started by {launcher!r}; "
@@ -71,7 +73,7 @@ def _usable(group: Group, name: str, kind: str | None, found: Launch | None) -> 
     raise BackendUnavailableError(f"backend {name!r} is unavailable: {problem}")
 
 
-def _load(info: BackendInfo, found: Launch | None) -> type[Backend]:
+def load(info: BackendInfo, found: Launch | None = None) -> type[Backend]:
     try:
         kind = info.factory()
     except BackendUnavailableError:

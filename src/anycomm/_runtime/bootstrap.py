@@ -78,7 +78,7 @@ class GroupBootstrap:
             name = f"anycomm-{os.urandom(12).hex()}"
             listener.bind(f"\0{name}")
             listener.listen(self._group.size)
-            waiting = set(map(int, self._gather(f"{os.getpid()} {name}")[1:]))
+            waiting = list(map(int, self._gather(f"{os.getpid()} {name}")[1:]))
             while waiting:
                 self._await(listener)
                 with listener.accept()[0] as peer:

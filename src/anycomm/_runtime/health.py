@@ -13,6 +13,7 @@ from anycomm._control.protocol import Message
 from anycomm._core import clock
 from anycomm._core.call_log import Call, CallLog, Lane
 from anycomm._core.checker import CallsDiffer
+from anycomm._core.compiled_driver import CompiledDriver
 from anycomm._core.drivers import Driver
 from anycomm._core.health import Health, State
 from anycomm._core.request import Executor
@@ -26,8 +27,8 @@ STUCK_SECONDS = 20.0  # enough for the work that a program may have queued ahead
 ABORTER = "anycomm-abort"  # the name of the threads that abort backends
 CLOSED = Fault("closed", [], "this communicator is closed")
 
-_never_freed: list[object] = []
-"""Failed requests. A library or a peer may still write to their arrays, so none is ever freed."""
+_failed_requests: dict[int, list[object]] = {}
+"""By their communicator's id. A library or a peer may still write to their arrays."""
 
 
 class ClosedError(CommError, ValueError):
@@ -91,8 +92,8 @@ class GroupHealth(Health):
     def describe(self, call: Call) -> str:
         number = f"call {call.number + 1} " if call.lane == Lane.COLLECTIVES else ""
         text = call.describe(self.members)
-        if call.name == "init" and self.key and not self.companion:  # a child starts the same way
-            text = text.replace("init", "split", 1)
+        if call.name == "init" and not self.companion:  # all start the same way
+            text = text.replace("init", "split" if self.key else self.job.started_by, 1)
         return f"{number}{text}{self._among}"
 
     def describe_wait(self, calls: list[Call]) -> Message:
@@ -290,7 +291,7 @@ class GroupHealth(Health):
         for request in self.executor.drop_requests():
             self.dropped += [(call, request.blocking) for call in request.calls()]
             if request.exposed:
-                _never_freed.append(request)
+                _failed_requests.setdefault(self.id, []).append(request)
         for driver in self.drivers if self.state == State.BROKEN else ():
             if call := captured_call(driver):
                 self.dropped.append((call, False))
@@ -299,8 +300,16 @@ class GroupHealth(Health):
         self.executor.checker.release()
         if self.local_driver is not None:  # not with the others, which a thread may still be inside
             self.local_driver.end(orderly=self.state == State.CLOSED)
+        for driver in self.drivers:  # its peers must stop copying before the program goes on
+            if isinstance(driver, CompiledDriver):
+                driver.end(orderly=False)
         self._abort_backends()
         self._released = True
+
+    def free_failed_requests(self) -> None:
+        """For when every other rank has died, has left its call, or has long been silent."""
+        if all(driver.gave_up_buffers for driver in self.drivers):
+            _failed_requests.pop(self.id, None)
 
     def _abort_backends(self) -> None:
         """On other threads, since aborting may block, and this may be the monitor thread."""

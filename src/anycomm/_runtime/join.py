@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Iterator
 
@@ -10,7 +9,7 @@ from anycomm._control import rendezvous
 from anycomm._control.client import join_hub
 from anycomm._control.hub_lease import HubLease
 from anycomm._core import clock
-from anycomm._errors import CommError, CommTimeoutError
+from anycomm._errors import CommTimeoutError
 from anycomm._runtime.adoption import within
 from anycomm._runtime.monitor import Job, current_hub_id, reap_hubs
 from anycomm.plugin import Adoption, Launch
@@ -22,9 +21,6 @@ _waiting: list[tuple[str, object]] = []  # the job of each `init` that is meetin
 
 def join(found: Launch, adoption: Adoption | None, timeout: float) -> Job:
     """Collective. The ranks get a new session on their job's hub on rank 0's host."""
-    # A free-threaded Python takes the GIL up again for the compiled core, unless it is forbidden.
-    if not getattr(sys, "_is_gil_enabled", lambda: True)():
-        raise CommError("anycomm needs the GIL; run Python without PYTHON_GIL=0 or -X gil=0")
     rank, size = (adoption.rank, adoption.size) if adoption else (found.rank, found.size)
     if size == 1:
         return Job(rank, size, None, None)
@@ -41,7 +37,9 @@ def join(found: Launch, adoption: Adoption | None, timeout: float) -> Job:
             registry()  # load the plugins while a new hub's interpreter starts
             control = join_hub(met.sock, met.secret, rank, size, timeout)
         on_failure.pop_all()
-    return Job(rank, size, control, met.hub_id)
+    job = Job(rank, size, control, met.hub_id)
+    job.secret = met.secret
+    return job
 
 
 @contextlib.contextmanager

@@ -1,13 +1,14 @@
-"""The state of one `init` or `adopt` in this process, and its thread that talks to the hub."""
+"""The state of one session in this process, and its thread that talks to the hub."""
 
 import math
 import os
+import queue
 import threading
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from anycomm._control import hub_lease, protocol
+from anycomm._control import hub_lease, network, protocol
 from anycomm._control.client import Client
 from anycomm._control.faults import HUB, E, Fault, name_ranks, with_hosts
 from anycomm._core import call_log, clock
@@ -35,7 +36,8 @@ jobs: list["Job"] = []
 
 def current_hub_id() -> str | None:
     """That of the newest open job, so that a hub which had to be replaced is not tried again."""
-    return next((job.hub_id for job in reversed(list(jobs)) if job.hub_id), None)
+    ids = [*(lease.hub_id for lease in list(hub_lease.held)), *(job.hub_id for job in list(jobs))]
+    return next(filter(None, reversed(ids)), None)
 
 
 def reap_hubs(seconds: float = REAP_SECONDS) -> None:
@@ -43,12 +45,12 @@ def reap_hubs(seconds: float = REAP_SECONDS) -> None:
 
     The wait is short because other ranks may still be using that hub.
     """
-    if current_hub_id() is None:
+    if not hub_lease.held and not any(job.control for job in list(jobs)):
         hub_lease.wait_for_own_hubs(seconds)
 
 
 class Job:
-    """The ranks of one `init` or `adopt`, numbered as in the communicator that it returned.
+    """The ranks of one `init`, `adopt`, `connect` or `rebuild`, numbered as its communicator's.
 
     Callers' threads and the monitor thread share it without a lock: each shared field is changed
     by a single assignment or a single list or dict operation.
@@ -57,7 +59,18 @@ class Job:
     def __init__(self, rank: int, size: int, control: Client | None, hub_id: str | None) -> None:
         self.rank, self.size = rank, size
         self.hub_id = hub_id
-        self._verdict_seconds = VERDICT_SECONDS + size / HUB_RATE
+        self.verdict_seconds = VERDICT_SECONDS + size / HUB_RATE
+        # These are set before or during start-up, and then only read.
+        self.started_by = "init"
+        """Or "connect" or "rebuild". Only the jobs of `init` and `adopt` share their faults."""
+        self.secret = b""
+        self.has_entrance = self.by_launcher = self.needs_mpirun = False
+        self.previous_ranks: tuple[int | None, ...] | None = None
+        # The monitor writes these three, for a thread that is in `rebuild`.
+        self.answers: queue.SimpleQueue[protocol.Message] = queue.SimpleQueue()
+        self.left_out = ""
+        """Why the others have gone on without this rank, if they have."""
+        self.hub_loss: Fault | None = None
         self.control = control
         """Any thread may send on `control`; only the monitor receives. None in a world of one."""
         self.groups: dict[int, Group] = {}
@@ -88,6 +101,12 @@ class Job:
         )
         jobs.append(self)
 
+    def inherit(self, old: "Job") -> None:
+        """This job follows that one, whose faults now stay its own."""
+        self.started_by, self.secret = "rebuild", old.secret
+        self.has_entrance, self.by_launcher = old.has_entrance, old.by_launcher
+        old.identities = []
+
     def add(self, group: "Group") -> None:
         """Watch a new communicator. It is broken at once if it holds a rank at fault."""
         self.groups[group.key] = group
@@ -100,6 +119,8 @@ class Job:
         """Stop watching a communicator. With the last one, leave the hub."""
         del self.groups[group.key]
         if self.groups:
+            if group.key == 0:
+                self.send(protocol.Resign(t="resign"))
             return
         jobs.remove(self)
         if self.control:
@@ -122,8 +143,8 @@ class Job:
         if any(fault.text == known.text for known in self._faults):
             return
         self._faults.append(fault)
-        if fault.kind != "unavailable" and self.identities and not self.embedded:
-            culprits = {self.identities[rank] for rank in fault.ranks}
+        if fault.kind != "unavailable" and (identities := self.identities) and not self.embedded:
+            culprits = {identities[rank] for rank in fault.ranks}
             for other in list(jobs):
                 ranks = [rank for rank, who in enumerate(other.identities) if who in culprits]
                 if other is not self and ranks:
@@ -136,7 +157,7 @@ class Job:
     ) -> None:
         """Have the hub diagnose a timeout or mismatch. If it sends no fault, use `fallback`."""
         self.send({**question, "group": group.key})
-        self._fallbacks.append((clock.now() + self._verdict_seconds, group, fallback))
+        self._fallbacks.append((clock.now() + self.verdict_seconds, group, fallback))
 
     def expect_answer(self) -> None:
         """Ping a hub that has been quiet. It may only be waiting for another rank's calls."""
@@ -146,7 +167,7 @@ class Job:
 
     def hub_is_behind(self) -> bool:
         unread = self.control is not None and self.control.backlog > MOST_BACKLOG
-        return unread or clock.now() - self._pinged_at > self._verdict_seconds
+        return unread or clock.now() - self._pinged_at > self.verdict_seconds
 
     def with_hosts(self, error: E, ranks: Iterable[int]) -> E:
         """The error, which now names the hosts of these ranks if the job has several."""
@@ -154,10 +175,13 @@ class Job:
 
     def hub_fault(self, kind: str, text: str) -> Fault:
         """The hub is out of reach. From another host, that may be because its whole host is."""
-        if self.hosts[0] == self.hosts[self.rank]:
+        hub_host = self.control.server_host if self.control and self.hosts[0] else ""
+        if hub_host in ("", network.host_label(self.hosts[self.rank])):
             return Fault(kind, [], text)
-        ranks = [rank for rank, host in enumerate(self.hosts) if host == self.hosts[0]]
-        return Fault(kind, ranks, f"{text}, or the host of {name_ranks(ranks)} can't be reached")
+        here = {host for host in set(self.hosts) if network.host_label(host) == hub_host}
+        ranks = [rank for rank, host in enumerate(self.hosts) if host in here]
+        lost = f"the host of {name_ranks(ranks)}" if ranks else f"{hub_host.partition('/')[0]}"
+        return Fault(kind, ranks, f"{text}, or {lost} can't be reached")
 
     def forget(self) -> None:
         """In a forked child: close the inherited socket, or it would hide the parent's death."""
@@ -194,7 +218,7 @@ class Job:
 
     def _lose_hub(self, error: Exception) -> None:
         text = f"rank {self.rank} lost its connection to {HUB} ({error}). The hub has ended"
-        fault = self.hub_fault("lost", text)
+        fault = self.hub_loss = self.hub_fault("lost", text)
         self.apply(fault)
         for group in list(self.groups.values()):  # none of them can be watched any more
             group.fail(fault, regardless=True)
@@ -240,6 +264,17 @@ class Job:
                 pass
             case "fault":
                 self.apply(Fault(*protocol.parse(message, protocol.FaultNotice)["fault"]))
+            case "formed" | "unchanged" | "failed":
+                self.answers.put(message)
+            case "delayed":
+                why = protocol.parse(message, protocol.Delayed)["text"]
+                dump.say(f"anycomm: rank {self.rank} is still waiting in rebuild(): {why}")
+            case "left_out":
+                self.left_out = protocol.parse(message, protocol.LeftOut)["text"]
+                self.apply(Fault("lost", [self.rank], self.left_out))
+            case "newcomers":
+                if group := self.groups.get(0):
+                    group.newcomers_wait = protocol.parse(message, protocol.Newcomers)["waiting"]
             case "dump":
                 dump.write(self, "on request")
             case "state":

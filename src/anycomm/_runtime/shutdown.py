@@ -1,5 +1,6 @@
 """How a communicator closes."""
 
+import contextlib
 import threading
 
 from anycomm._arrays.adapter_marker import AdapterMarker
@@ -27,9 +28,15 @@ class Closing:
     It may still finish while the other ranks are awaited, but is no reason to wait or to fail.
     """
 
-    def __init__(self, group: Group, timeout: float | None = None, exiting: bool = False) -> None:
+    def __init__(
+        self,
+        group: Group,
+        timeout: float | None = None,
+        exiting: bool = False,
+        drops_receives: bool = False,
+    ) -> None:
         self.group, self._timeout, self._exiting = group, timeout, exiting
-        self._drops_receives = exiting or group.job.embedded
+        self._drops_receives = drops_receives or exiting or group.job.embedded
         self._began = clock.now()
         self._known = group.raised or bool(group.companion and group.companion.raised)
         self._failure: BaseException | None = None
@@ -179,6 +186,17 @@ def close(group: Group, timeout: float | None) -> None:
         closing = Closing(group, timeout)
         closing.finish_work()
         closing.end()
+
+
+def retire(group: Group, timeout: float) -> None:
+    """Close a communicator that has been rebuilt. What went wrong on it is no longer an error."""
+    group.raised = True
+    with contextlib.suppress(CommError):
+        closing = Closing(group, timeout, drops_receives=True)
+        closing.finish_work()
+        closing.end()
+    for each in (group, *group.job.groups.values()):
+        each.free_failed_requests()
 
 
 def blame(group: Group, what: str) -> None:

@@ -105,10 +105,11 @@ class Backend(ABC):
     def close(self) -> None:  # noqa: B027
         """Release everything. No work is in flight; every rank is closing, or is long overdue."""
 
-    def abort(self) -> None:  # noqa: B027
+    def abort(self) -> bool | None:  # noqa: B027
         """Called in place of `close` if work is in flight or has failed: wait for no peer.
 
-        Only a `blocking` backend may have another thread inside it at the time.
+        Only a `blocking` backend may have another thread inside it at the time. Give True if
+        nothing will read or write a buffer again: `rebuild` can then free those of failed calls.
         """
 
     def addresses(self, device: Device) -> bool:

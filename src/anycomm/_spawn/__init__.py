@@ -1,0 +1,1 @@
+"""`anycomm.spawn`: a function on new local processes."""

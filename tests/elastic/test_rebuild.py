@@ -1,0 +1,414 @@
+"""`rebuild`, after each way in which a rank can be lost or a communicator broken."""
+
+import gc
+import os
+import signal
+import tempfile
+import time
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import anycomm
+import apart
+import ranks
+from anycomm._runtime import rebuild, startup
+from launched import attempt, free_port
+
+SLOW_GLOO = [pytest.param(name, marks=pytest.mark.slow) for name in ("torch-gloo", "paddle-gloo")]
+BACKENDS = ["shm", *SLOW_GLOO]
+
+
+def who(comm):
+    """Shows that it works, and who is in it."""
+    return comm.previous_ranks, comm.all_gather_object(int(os.environ.get("RANK", -1)))
+
+
+def survivors(function, n, *args, dead=(), **options):
+    with tempfile.TemporaryDirectory() as folder:
+        outcomes = ranks.run(function, n, *args, env={"ANYCOMM_TEST_FOLDER": folder}, **options)
+    assert [each.status for each in outcomes] == [-9 * (rank in dead) for rank in range(n)]
+    return [each.value for rank, each in enumerate(outcomes) if rank not in dead]
+
+
+def killed_in_turn(backend, victims):
+    comm, seen = anycomm.init(backend, timeout=60), []
+    for victim in victims:
+        assert comm.rebuild() is comm
+        comm.barrier()
+        if ranks.my_rank() == victim:
+            time.sleep(0.1)
+            apart.die()
+        error = attempt(comm.all_reduce, np.ones(1 << 16))
+        old, comm = comm, comm.rebuild()
+        assert "closed" in attempt(old.barrier)[2] and "closed" in attempt(old.rebuild)[2]
+        old.close()
+        seen.append((*error[:2], *who(comm), comm.local_rank == ranks.my_rank()))
+    return seen
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_survivors_go_on_in_their_order_until_one_is_left(backend):
+    (seen,) = survivors(killed_in_turn, 4, backend, (2, 0, 1), dead=(0, 1, 2))
+    assert seen == [
+        ("PeerLostError", [2], (0, 1, 3), [0, 1, 3], True),
+        ("PeerLostError", [0], (1, 2), [1, 3], True),
+        ("PeerLostError", [0], (1,), [3], True),
+    ]
+
+
+def broken_in_every_way(backend, check):
+    comm, kinds = anycomm.init(backend, timeout=60, check=check), []
+    odd = comm.rank == 1
+
+    def aborted():
+        return comm.abort("no cheese") if odd else comm.barrier()
+
+    def mismatched():
+        comm.all_reduce(np.ones(2, "int32" if odd else "float32"))
+        comm.recv(np.ones(1), (comm.rank + 1) % 3)  # where a background check shows it
+
+    def timed_out():
+        comm.recv(np.ones(1), (comm.rank + 1) % 3, timeout=0.2)
+
+    def skipped_a_call():
+        return None if odd else comm.barrier()
+
+    for way in (aborted, mismatched, timed_out, *[skipped_a_call] * (check is None)):
+        kinds.append((attempt(way) or [None])[0])
+        old, comm = comm, comm.rebuild()
+        assert comm is not old and who(comm) == ((0, 1, 2), [0, 1, 2])
+        assert comm.rebuild() is comm
+    return kinds
+
+
+@pytest.mark.parametrize(
+    ("backend", "check"),
+    [
+        ("shm", None),
+        ("shm", False),
+        *(pytest.param(*each.values, None, marks=each.marks) for each in SLOW_GLOO),
+    ],
+)
+def test_all_go_on_after_an_abort_a_mismatch_or_a_timeout(backend, check):
+    first, second, _ = ranks.run(broken_in_every_way, 3, backend, check)
+    kinds = ["RemoteError", "MismatchError", "CommTimeoutError", "MismatchError"]
+    assert first.value == kinds[: 3 + (check is None)]
+    assert second.value[0] is None
+    if check is None:  # no error has told it, so it is not left in silence
+        assert "rank 1 is rebuilding after this: call" in second.output
+
+
+def leaving(how):
+    comm = anycomm.init(timeout=60)
+    if comm.rank == 1:
+        if how == "raises":
+            raise KeyError("no such layer")
+        return comm.close() if how == "closes" else None
+    return who(comm.rebuild())
+
+
+@pytest.mark.parametrize("how", ["raises", "closes", "exits"])
+def test_a_loss_that_no_call_has_met_is_found(how):
+    outcomes = ranks.run(leaving, 3, how)
+    assert [each.status for each in outcomes] == [0, how == "raises", 0]
+    assert outcomes[0].value == outcomes[2].value == ((0, 2), [0, 2])
+
+
+def late(backend, how):
+    comm = anycomm.init(backend, timeout=60)
+    child = comm.split(0)
+    pids = comm.all_gather_object(os.getpid())
+    if comm.rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP) if how == "stopped" else apart.await_mark("without")
+        errors = [attempt(comm.rebuild), attempt(comm.barrier), attempt(child.barrier)]
+        errors.append(attempt(comm.rebuild))
+        comm.abort("this must reach nobody")
+        apart.mark("tried")
+        return errors
+    comm = comm.rebuild(timeout=0.5)
+    apart.mark("without")
+    os.kill(pids[1], signal.SIGCONT)
+    apart.await_mark("tried")
+    time.sleep(0.2)
+    assert comm.rebuild() is comm
+    return who(comm)
+
+
+@pytest.mark.parametrize(
+    ("backend", "how"),
+    [
+        ("shm", "busy"),
+        ("shm", "stopped"),
+        pytest.param("torch-gloo", "stopped", marks=pytest.mark.slow),
+    ],
+)
+def test_a_late_rank_is_left_out_and_cannot_carry_on(backend, how):
+    first, errors, last = survivors(late, 3, backend, how)
+    assert first == last == ((0, 2), [0, 2])
+    assert all(errors)
+    for kind, at_fault, text in errors[::3]:
+        assert (kind, at_fault) == ("CommError", [1]) and "was left out" in text
+
+
+def early():
+    comm, error = anycomm.init(timeout=60), None
+    if comm.rank == 0:
+        error = attempt(comm.rebuild, timeout=0.2)
+        apart.mark("gave up")
+    apart.await_mark("gave up")
+    return error, who(comm.rebuild())
+
+
+@pytest.mark.parametrize("n", [2, 3])
+def test_one_early_rank_evicts_nobody_and_may_try_again(n):
+    (error, *_), groups = zip(*survivors(early, n), strict=True)
+    assert error[:2] == ("CommTimeoutError", [*range(1, n)]) and "majority" in error[2]
+    assert set(map(str, groups)) == {str((tuple(range(n)), list(range(n))))}
+
+
+def second_death(backend, moment):
+    comm = anycomm.init(backend, timeout=60)
+    comm.barrier()
+    if comm.rank == 3:
+        time.sleep(0.1)
+        apart.die()
+    attempt(comm.barrier)
+    if comm.rank == 0:
+        owner, name = {
+            "before its vote": (rebuild._Vote, "_ask"),
+            "after its vote": (rebuild._Vote, "_wait"),
+            "before it joins": (rebuild, "follow"),
+            "as the backend starts": (startup, "_checker"),
+            "as the library connects": (None, None),
+        }[moment]
+        if name:
+            setattr(owner, name, lambda *_: apart.die())
+        else:
+            die_after_giving_an_address()
+    return who(comm.rebuild())
+
+
+def die_after_giving_an_address():
+    from anycomm_torch._store import BootstrapStore
+
+    gather = BootstrapStore._round
+    BootstrapStore._round = lambda *args: (gather(*args), apart.die())
+
+
+@pytest.mark.parametrize(
+    ("backend", "moment"),
+    [
+        ("shm", "before its vote"),
+        ("shm", "after its vote"),
+        ("shm", "before it joins"),
+        ("shm", "as the backend starts"),
+        pytest.param("torch-gloo", "as the library connects", marks=pytest.mark.slow),
+    ],
+)
+def test_another_rank_dies_during_the_rebuild(backend, moment):
+    assert survivors(second_death, 4, backend, moment, dead=(0, 3)) == [((1, 2), [1, 2])] * 2
+
+
+def children():
+    comm = anycomm.init(timeout=60)
+    pair, everyone = comm.split(comm.rank // 2), comm.split(0)
+    with pytest.raises(ValueError, match="split that again"):
+        pair.rebuild()
+    comm.barrier()
+    if comm.rank == 2:
+        time.sleep(0.1)
+        apart.die()
+    attempt(comm.barrier)
+    comm = comm.rebuild()
+    assert attempt(everyone.barrier)[0] == "PeerLostError"
+    assert who(pair) == ((0, 1), [0, 1])
+    pair.abort()  # which is now nothing to do with the new communicator
+    time.sleep(0.1)
+    return who(comm.split(0, -comm.rank))
+
+
+def test_children_are_not_rebuilt_and_those_without_the_lost_rank_go_on():
+    assert survivors(children, 3, dead=(2,)) == [((0, 1), [1, 0])] * 2
+
+
+def hub_killed():
+    comm = anycomm.init(timeout=60)
+    comm.barrier()
+    if comm.rank == 0:
+        time.sleep(0.1)
+        for file in Path("/proc/self/task").glob("*/children"):
+            for pid in file.read_text().split():
+                os.kill(int(pid), signal.SIGKILL)
+    attempt(comm.recv_object, 1 - comm.rank)
+    return attempt(comm.rebuild)
+
+
+def test_without_the_hub_it_says_so():
+    for kind, _, text in ranks.values(hub_killed, 2):
+        assert kind == "PeerLostError" and "only the hub can say who is in" in text
+
+
+def refusing(backend):
+    with anycomm.init(backend) as comm:
+        errors = []
+        for options in (
+            [{}] if backend == "mpi" else [{"min_size": 0}, {"min_size": "2"}, {"timeout": 0}]
+        ):
+            with pytest.raises((TypeError, ValueError, anycomm.BackendUnavailableError)) as raised:
+                comm.rebuild(**options)
+            errors.append(str(raised.value))
+        comm.barrier()
+        return errors
+
+
+def test_mpi_and_bad_arguments_are_refused_and_nothing_breaks():
+    assert "an MPI launcher ends the whole job" in ranks.values(refusing, 2, "mpi")[0][0]
+    errors = ranks.values(refusing, 2, "shm")[0]
+    assert [text.split()[0] for text in errors] == ["min_size", "min_size", "timeout"]
+
+
+def alone():
+    comm = anycomm.init()
+    assert comm.rebuild() is comm and comm.previous_ranks == (0,)
+    assert "no other can join" in attempt(comm.rebuild, min_size=2)[2]
+    comm.abort()
+    return who(comm.rebuild())
+
+
+def test_a_world_of_one_rebuilds():
+    assert ranks.values(alone, 1) == [((0,), [0])]
+
+
+# Newcomers
+
+
+def founder(address, rank, size, backend):
+    comm = anycomm.connect(address, rank, size, backend=backend, timeout=60)
+    error = attempt(comm.rebuild, min_size=size + 1, timeout=0.1)
+    assert error[0] == "CommTimeoutError" and f"{size} of the {size + 1} ranks" in error[2]
+    comm.barrier()  # it is as good as before
+    apart.mark("formed")
+    apart.await_mark("refused")
+    if rank == 0:
+        apart.die()
+    attempt(comm.barrier)
+    comm = comm.rebuild(min_size=2)
+    seen = [(comm.previous_ranks, comm.local_rank)]
+    apart.mark("grown")
+    return seen + grow(comm)
+
+
+def grow(comm):
+    """As a program does that rebuilds at every step, with messages in flight."""
+    old, sent, got = comm, np.full(1 << 18, comm.rank), np.empty(1 << 18, int)
+    while comm is old:
+        works = [comm.isend(sent, 1 - comm.rank), comm.irecv(got, 1 - comm.rank)]
+        comm = comm.rebuild()
+        assert works[0].wait() is None and (works[1].wait() == 1 - old.rank).all()
+        time.sleep(0.002)
+    return [(comm.previous_ranks, comm.local_rank, comm.all_gather_object(comm.backend))]
+
+
+def newcomer(address, first):
+    comm = anycomm.connect(address, timeout=60)
+    if first:
+        return [(comm.previous_ranks, comm.local_rank), *grow(comm)]
+    return [(comm.previous_ranks, comm.local_rank, comm.all_gather_object(comm.backend))]
+
+
+def unwelcome(address, seconds):
+    errors = [
+        attempt(anycomm.connect, address, **each)
+        for each in ({"check": True}, {"timeout": seconds})
+    ]
+    apart.mark("refused")
+    return errors
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_newcomers_follow_the_members_even_after_rank_0_has_died(backend):
+    address = f"127.0.0.1:{free_port()}"
+    with apart.processes() as start:
+        first, second = (start(founder, address, rank, 2, backend) for rank in range(2))
+        apart.await_mark("formed", start.folder)
+        mismatch, timeout = start(unwelcome, address, 0.3 if backend == "shm" else 20).value()
+        assert mismatch[0] == "MismatchError" and "check=True" in mismatch[2]
+        assert timeout[0] == "CommTimeoutError" and "no member called rebuild" in timeout[2]
+        assert first.wait() == -9
+        third = start(newcomer, address, True)
+        apart.await_mark("grown", start.folder)
+        fourth = start(newcomer, address, False)
+        grown, names = (0, 1, None), [backend] * 3
+        assert second.value() == [((1, None), 1), (grown, 1, names)]
+        assert third.value() == [((1, None), 0), (grown, 0, names)]
+        assert fourth.value() == [(grown, 2, names)]
+
+
+def host_of_one(invitation):
+    comm = anycomm.connect(invitation, 0, timeout=60)
+    apart.mark("formed")
+    apart.await_newcomer(comm)
+    comm = comm.rebuild()
+    apart.mark("rebuilt")
+    apart.await_newcomer(comm)
+    return comm.previous_ranks
+
+
+def failing_newcomer(invitation, how):
+    startup._checker = lambda *_: apart.die() if how == "dies" else 1 / 0
+    return attempt(anycomm.connect, invitation, timeout=60)
+
+
+@pytest.mark.parametrize("how", ["dies", "raises"])
+def test_a_newcomer_that_cannot_start_costs_the_group_nothing(how):
+    with anycomm.invite(1) as invitation, apart.processes() as start:
+        host, failing = start(host_of_one, invitation), start(failing_newcomer, invitation, how)
+        assert failing.wait() == -9 if how == "dies" else "ZeroDivisionError" in failing.value()[2]
+        apart.await_mark("rebuilt", start.folder)
+        assert "the group ended" in start(attempt_to_join, invitation).value()[2]
+        assert host.value() == (0,)
+
+
+def attempt_to_join(invitation):
+    return attempt(anycomm.connect, invitation, timeout=60)
+
+
+# What is left behind
+
+
+def resources():
+    gc.collect()
+    maps = Path("/proc/self/maps").read_text().count("memfd:anycomm")
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), maps
+
+
+def settles_at(wanted):
+    limit = time.monotonic() + 5
+    while (now := resources()) != wanted and time.monotonic() < limit:
+        time.sleep(0.01)
+    return now
+
+
+def again_and_again(backend, rounds):
+    comm, arrays = anycomm.init(backend, timeout=60), []
+    for turn in range(rounds):
+        if turn == 2:
+            time.sleep(0.3)
+            before = resources()
+        comm.barrier()
+        x = np.ones(1 << 16)
+        arrays.append(weakref.ref(x))
+        comm.irecv(x, 1 - comm.rank)
+        attempt(comm.all_reduce, np.ones(1 + comm.rank))
+        del x
+        comm = comm.rebuild()
+    return before, settles_at(before), sum(array() is not None for array in arrays)
+
+
+@pytest.mark.parametrize("backend", ["shm", SLOW_GLOO[0]])
+def test_rebuilding_leaks_no_descriptor_thread_mapping_or_array(backend):
+    for before, after, arrays in ranks.values(again_and_again, 2, backend, 8):
+        assert (after, arrays) == (before, 0)
