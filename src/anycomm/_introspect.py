@@ -6,6 +6,7 @@ from typing import Any
 from anycomm._core.communicator import Communicator
 from anycomm._core.procedure import Procedure
 from anycomm._core.view import view_of
+from anycomm._runtime.bootstrap import GroupBootstrap
 from anycomm._runtime.group import Group
 from anycomm.plugin import Buffer
 
@@ -22,6 +23,11 @@ def last_path(comm: Communicator) -> str:
 
 def one_host(comm: Communicator) -> bool:
     return _group(comm).on_one_host()
+
+
+def address(comm: Communicator) -> str:
+    """The IP address at which the other ranks reach this one."""
+    return GroupBootstrap(_group(comm)).address
 
 
 def stream_ordered(comm: Communicator) -> bool:

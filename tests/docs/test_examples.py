@@ -1,16 +1,19 @@
 """The programs in docs/examples, run as their docstrings say."""
 
+import collections
 import sys
 
 import pytest
 
+import launched
 import ranks
+from launched import free_port
 
 EXAMPLES = ranks.TESTS.parent / "docs" / "examples"
 
 
-def run(name, n):
-    argv = [sys.executable, "-m", "anycomm", "run", "-n", n, EXAMPLES / name]
+def run(name, n, *options):
+    argv = [sys.executable, "-m", "anycomm", "run", "-n", n, *options, EXAMPLES / name]
     result = ranks.command(argv, deadline=200)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -42,3 +45,23 @@ def test_the_work_queue_serves_whoever_is_ready():
     slow, *quick = map(int, shares.split())
     assert int(total) == sum(task**2 for task in range(40))
     assert slow + sum(quick) == 40 and slow < min(quick)
+
+
+@pytest.mark.parametrize("backend", ["shm", "torch-gloo"])
+def test_elastic_training_loses_rank_0_and_takes_a_replacement(backend):
+    lines = run("elastic_training.py", 3, "--restarts", 1, "--backend", backend).splitlines()
+    groups = [line.partition(" were ")[2] for line in lines if " were " in line]
+    assert groups in (["(0, 1, 2)", "(1, 2)", "(0, 1, None)"], ["(0, 1, 2)", "(1, 2, None)"])
+    assert lines[-1] == "3 ranks have a single process's weights, after each step once"
+
+
+def test_a_trainer_pushes_weights_to_servers_started_apart():
+    start, address = [sys.executable, EXAMPLES / "push_weights.py"], f"127.0.0.1:{free_port()}"
+    lines = [[*start, "server", address]] * 2 + [[*start, "trainer", address, "--servers", 2]]
+    with launched.commands(lines) as job:
+        assert not any(job.wait(200)), job.output()
+        answers = collections.Counter(job.output().splitlines())
+    assert sorted((line.split()[1], count) for line, count in answers.items()) == [
+        (version, 3) for version in "123"
+    ]
+    assert len({line.split()[-1] for line in answers}) == 3

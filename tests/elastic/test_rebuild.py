@@ -1,9 +1,11 @@
 """`rebuild`, after each way in which a rank can be lost or a communicator broken."""
 
+import contextlib
 import gc
 import os
 import signal
 import tempfile
+import threading
 import time
 import weakref
 from pathlib import Path
@@ -117,6 +119,12 @@ def test_a_loss_that_no_call_has_met_is_found(how):
     assert outcomes[0].value == outcomes[2].value == ((0, 2), [0, 2])
 
 
+def without_the_late(comm):
+    while True:
+        with contextlib.suppress(anycomm.CommTimeoutError):  # a busy machine may lack a majority
+            return comm.rebuild(timeout=0.3)
+
+
 def late(backend, how):
     comm = anycomm.init(backend, timeout=60)
     child = comm.split(0)
@@ -128,7 +136,7 @@ def late(backend, how):
         comm.abort("this must reach nobody")
         apart.mark("tried")
         return errors
-    comm = comm.rebuild(timeout=0.5)
+    comm = without_the_late(comm)
     apart.mark("without")
     os.kill(pids[1], signal.SIGCONT)
     apart.await_mark("tried")
@@ -151,6 +159,56 @@ def test_a_late_rank_is_left_out_and_cannot_carry_on(backend, how):
     assert all(errors)
     for kind, at_fault, text in errors[::3]:
         assert (kind, at_fault) == ("CommError", [1]) and "was left out" in text
+
+
+def woken_with_addresses(call):
+    """The others have told the late rank where their arrays are, and then reuse those."""
+    comm = anycomm.init(timeout=60)
+    pids = comm.all_gather_object(os.getpid())
+    x, out = np.ones(1 << 20, np.uint8), np.zeros((3, 1 << 20), np.uint8)
+    for _ in range(3):  # the fourth call of a size is the first to try a single copy
+        comm.gather(x)
+        comm.exchange([(x, 1)] * (comm.rank == 0), [(out[0], 0)] * (comm.rank == 1))
+    if comm.rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+        error = attempt(comm.gather, x) if call == "gather" else attempt(comm.recv, out[0], 0)
+        apart.mark("tried")
+        return bool(error) or bool((out[0] == 1).all())
+    if call == "gather":
+        attempt(comm.gather, x, out=out, timeout=0.2)
+    else:
+        attempt(comm.send, x, 1, timeout=0.2)
+    comm = without_the_late(comm)
+    x[:] = out[:] = 7
+    comm.barrier()
+    os.kill(pids[1], signal.SIGCONT)
+    apart.await_mark("tried")
+    return bool((out == 7).all())
+
+
+@pytest.mark.parametrize("call", ["gather", "recv"])
+def test_a_rank_that_wakes_neither_writes_nor_trusts_the_others_memory(call):
+    assert survivors(woken_with_addresses, 3, call) == [True] * 3
+
+
+def cut_short(backend, call):
+    address, rank = f"127.0.0.1:{os.environ['PORT']}", ranks.my_rank()
+    comm, x = anycomm.connect(address, rank, 3, backend=backend, timeout=60), np.zeros(1 << 23)
+    action = getattr(comm, call)
+    action(x)
+    if rank == 0:
+        threading.Timer(0.2, apart.die).start()
+    while not attempt(action, x):
+        pass
+    return who(comm.rebuild())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ["all_reduce", "broadcast", "all_gather"])
+@pytest.mark.parametrize("backend", ["torch-gloo", "paddle-gloo"])
+def test_gloo_lets_go_of_a_message_that_a_death_has_cut_short(backend, call, monkeypatch):
+    monkeypatch.setenv("PORT", str(free_port()))
+    assert survivors(cut_short, 3, backend, call, dead=(0,)) == [((1, 2), [1, 2])] * 2
 
 
 def early():

@@ -291,12 +291,17 @@ cdef class NcclStreams:
         release_ended(True)
 
     def abort(self, bint wait):
-        """The watchdog does it. With a graph alive, it stops the kernels and then waits for that."""
+        """The watchdog does it. With a graph alive, it stops the kernels and then waits for that.
+
+        True if they are known to have ended.
+        """
         channel_abort(&self.channel)
         if wait and not self.channel.graphs:
             await_threads(self)
+        stopped = not (self.channel.threads or self.channel.graphs)
         ended.append(self)
         release_ended(False)
+        return stopped
 
 
 cdef void await_threads(NcclStreams streams) noexcept:

@@ -86,8 +86,9 @@ class NcclBackend(Calls, Backend):
             self._baseline.close()
         self._supervisor.close()
 
-    def abort(self) -> None:
+    def abort(self) -> bool:
         # Ending either waits for the whole device, so neither may wait to start.
-        self._supervisor.abort(wait=self._baseline is None)
+        stopped = self._supervisor.abort(wait=self._baseline is None)
         if self._baseline is not None:
             self._baseline.abort()
+        return stopped and self._baseline is None

@@ -130,7 +130,7 @@ class Gloo(Backend):
     def close(self) -> None:
         self._group_set.release()
 
-    def abort(self) -> None:
+    def abort(self) -> bool:
         # A thread that comes back from Paddle while Python is exiting aborts the process.
         self._aborted = True
         limit = time.monotonic() + _LONGEST_ABORT
@@ -138,6 +138,7 @@ class Gloo(Backend):
         while self._threads_in_library and time.monotonic() < limit:
             time.sleep(0.005)
             self._group_set.disconnect()
+        return not self._threads_in_library
 
     def supports(self, op: str, dtype: str, reduction: str | None, nbytes: int) -> bool:
         if op == "gather" and nbytes > _LARGEST_GATHER:

@@ -15,11 +15,13 @@ import torch.distributed as dist
 from anycomm.plugin import Backend, Bootstrap, Buffer, Device, Transfer
 from anycomm_torch._arrays import SIGNED, tensor_of
 from anycomm_torch._baseline import REDUCIBLE, array_call, as_process_group, object_call
+from anycomm_torch._gloo_waits import Relay, wake
 from anycomm_torch._options import NO_TIMEOUT, options
 from anycomm_torch._store import BootstrapStore
 
 _UNUSED_TAG = 2
 _FEW_RANKS, _FEW_BYTES = 8, 64 << 10
+_SLICE = timedelta(milliseconds=50)
 _GRACE = 1.0
 """The seconds that `abort` gives other threads to leave the library."""
 
@@ -40,15 +42,19 @@ class Gloo(Backend):
     def __init__(self, rank: int, size: int, device: Device, bootstrap: Bootstrap) -> None:
         super().__init__(rank, size, device, bootstrap)
         self._threads_in_library: list[None] = []  # an entry for each thread that is in the library
+        self._awaited: list[Any] = []  # the sends and receives that those threads wait for
+        self._collective: Any = None  # the work of one of Gloo's own, until it has succeeded
+        self._aborted = False
         # Each rank starts with its neighbour, so that no rank is everyone's first peer.
         self._peers = [(rank + step) % size for step in range(1, size)]
         self._group: Any = None
         if size > 1:
-            self._store = BootstrapStore(bootstrap, size)
-            with self._store.connecting():
-                self._group = self._connect(self._store, bootstrap)
+            settings, relay = self._settings(bootstrap), Relay(bootstrap)
+            self._store = store = BootstrapStore(relay, size)
+            with store.connecting():
+                self._group = relay.run(partial(dist.ProcessGroupGloo, store, rank, size, settings))
 
-    def _connect(self, store: BootstrapStore, bootstrap: Bootstrap) -> Any:
+    def _settings(self, bootstrap: Bootstrap) -> Any:
         gloo = dist.ProcessGroupGloo
         named = "" if bootstrap.one_host else os.environ.get("GLOO_SOCKET_IFNAME", "")
         places = [{"interface": name} for name in named.split(",") if name]
@@ -59,13 +65,36 @@ class Gloo(Backend):
             gloo.create_device(**place, lazy_init=False)
             for place in places or [{"hostname": bootstrap.address}]
         ]
-        return gloo(store, self.rank, self.size, settings)
+        return settings
 
     def _run(self, start: Callable[..., Sequence[Any]], *args: Any) -> None:
         self._threads_in_library.append(None)
         try:
             for work in start(*args):
-                work.wait()
+                self._awaited.append(work)
+                try:
+                    if not work.wait():
+                        raise ConnectionError("the channel was aborted")
+                finally:
+                    self._awaited.remove(work)
+        finally:
+            self._threads_in_library.pop()
+
+    def _run_collective(self, name: str, *args: Any) -> None:
+        """One of Gloo's own. Its thread is never woken if a message is cut short, but this is."""
+        self._threads_in_library.append(None)
+        try:
+            self._collective = work = getattr(self._group, name)(*args)
+            while not self._aborted:
+                try:
+                    work.wait(_SLICE)
+                except RuntimeError:
+                    if not work.is_completed():
+                        continue
+                    work.wait()  # raises the work's own error, if that was one
+                self._collective = None
+                return
+            raise ConnectionError("the channel was aborted")
         finally:
             self._threads_in_library.pop()
 
@@ -127,10 +156,10 @@ class Gloo(Backend):
 
     def broadcast(self, x: Buffer, root: int, stream: int, block: bool) -> None:
         how = options("Broadcast", None, root)
-        return self._run(lambda: [self._group.broadcast([tensor_of(x)], how)])
+        return self._run_collective("broadcast", [tensor_of(x)], how)
 
     def barrier(self, stream: int, block: bool) -> None:
-        return self._run(lambda: [self._group.barrier(options("Barrier"))])
+        return self._run_collective("barrier", options("Barrier"))
 
     def all_gather(self, x: Buffer, out: Buffer, stream: int, block: bool) -> None:
         # Gloo's own gathers into a new buffer and copies out of it, at a third of the speed.
@@ -147,7 +176,7 @@ class Gloo(Backend):
             if out.address != x.address:  # Gloo reduces only in place
                 total.copy_(tensor_of(x, dtype))
             how = options("Allreduce", reduction)
-            return self._run(lambda: [self._group.allreduce([total], how)])
+            return self._run_collective("allreduce", [total], how)
         # One exchange, where Gloo's ring takes two steps a rank, on another thread.
         memory = torch.empty(self.size * x.nbytes, dtype=torch.uint8, device="cpu")
         rows = Buffer(memory.data_ptr(), self.size * x.nbytes, owner=memory)
@@ -170,10 +199,10 @@ class Gloo(Backend):
     def close(self) -> None:
         self._group = None  # its destructor joins the threads and closes the sockets
 
-    def abort(self) -> None:
-        group, self._group = self._group, None
+    def abort(self) -> bool:
+        group, self._group, self._aborted = self._group, None, True
         if group is None:
-            return
+            return True
         # Gloo's own abort does nothing, but an expired wait closes every connection.
         for peer in self._peers:
             with suppress(RuntimeError):
@@ -181,8 +210,16 @@ class Gloo(Backend):
                 group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
         # A thread that leaves the library while the interpreter is ending aborts the process.
         limit = time.monotonic() + _GRACE
-        while self._threads_in_library and time.monotonic() < limit:
+        while self._is_busy() and time.monotonic() < limit:
+            for work in self._awaited.copy():
+                wake(work)
             time.sleep(0.001)
-        if self._threads_in_library:
-            # Gloo never wakes a wait whose message was cut short, and the destructor would join it.
+        if self._is_busy():  # the destructor would join a thread that never wakes
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+            return False
+        self._collective = None
+        return True
+
+    def _is_busy(self) -> bool:
+        work = self._collective
+        return bool(self._threads_in_library) or (work is not None and not work.is_completed())

@@ -4,10 +4,13 @@ import json
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 import torch.distributed as dist
 
-from anycomm.plugin import Bootstrap
+
+class Gatherer(Protocol):
+    def all_gather(self, data: bytes) -> list[bytes]: ...
 
 
 class BootstrapStore(dist.Store):  # type: ignore[misc]
@@ -17,12 +20,12 @@ class BootstrapStore(dist.Store):  # type: ignore[misc]
     one that another rank sets. Each of those is that rank's part in one all-gather.
     """
 
-    def __init__(self, bootstrap: Bootstrap, size: int = 0) -> None:
+    def __init__(self, bootstrap: Gatherer, size: int = 0) -> None:
         super().__init__()
         # Gloo ends each rank's address with a number for every rank. Gathering those would pass
         # the hub's limits at 3,500 ranks, so a mark stands for them.
         self._numbers = struct.pack(f"{size}q", *range(size))
-        self._bootstrap: Bootstrap | None = bootstrap
+        self._bootstrap: Gatherer | None = bootstrap
         self._values: dict[str, bytes] = {}
         self._error: BaseException | None = None
 

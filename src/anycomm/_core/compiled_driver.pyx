@@ -7,7 +7,7 @@ from compiled_channel cimport (
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport uint64_t
 from span cimport Span
-from wait cimport POLL_DONE, Poll, WaitWord
+from wait cimport POLL_DONE, Poll, WaitWord, wake_sleepers
 
 from anycomm._core.arrivals cimport Arrivals
 from anycomm._core.buffer cimport span_of
@@ -41,7 +41,12 @@ cdef class CompiledDriver(Driver):
         )
         self.checks, self.takes_strided, self.takes_batches = checks, True, False
         self.running = self.new_handle(self.channel.poll_collective, self.channel.collective_word)
-        self.running.subject = self.channel
+        self.running.subject, self.polls_are_final = self.channel, True
+
+    def wake(self):
+        if self.backend is not None:
+            wake_sleepers(self.channel.collective_word)
+            wake_sleepers(self.channel.message_word)
 
     def end(self, bint orderly):
         self.running = self.spare = None

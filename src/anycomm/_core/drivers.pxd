@@ -51,6 +51,7 @@ cdef class Driver:
     cdef readonly bint gave_up_buffers  # it has ended, and its library will touch none again
     cdef public object two_level   # its `TwoLevel`, if the channel has one
     cdef bint polled, takes_batches, takes_strided
+    cdef bint polls_are_final      # if a poll finds no progress, none is on its way from the dead
     cdef Py_ssize_t round_bytes    # packing so many takes about as long as one more collective
     cdef object algorithms, backend_post, backend_receive
     cdef list methods

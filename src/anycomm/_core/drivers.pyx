@@ -66,6 +66,9 @@ cdef class Driver:
         self.wire = NULL
         return 0 if wire == NULL else keep_moving(wire, False)
 
+    def wake(self):
+        """Have the threads that sleep on its handles look at a fault now, if it can."""
+
     def abandon(self):
         """End the backend after a close that left work in flight, though nothing has failed."""
         self.end(getattr(self.backend, "_closes_with_work_in_flight", False))
@@ -190,13 +193,15 @@ cdef class WorkerDriver(Driver):
     """For a backend that can only block, such as Gloo.
 
     A call runs on this thread if it may block, and otherwise on a worker thread: one for
-    collectives, and one for each peer and direction.
+    collectives, and one for each peer and direction. Without `on_caller`, all do.
     """
 
     cdef object workers
+    cdef bint on_caller
 
-    def __init__(self, backend, algorithms, workers):
+    def __init__(self, backend, algorithms, workers, bint on_caller):
         super().__init__(backend, algorithms)
+        self.on_caller = on_caller
         self.workers, self.polled, self.abort_wakes_callers = workers, False, True
         self.round_bytes = SLOW_ROUND_BYTES
 
@@ -207,13 +212,13 @@ cdef class WorkerDriver(Driver):
             self.workers.stop(0.25)
 
     cdef object call(self, object method, tuple arguments, bint block):
-        if block:
+        if block and self.on_caller:
             return method(*arguments)
         return self.workers.start([("collective", method, arguments)])
 
     cdef object post(self, object sends, object recvs, object stream, bint block):
         post = self.backend_post
-        if block and len(sends) + len(recvs) == 1:
+        if block and self.on_caller and len(sends) + len(recvs) == 1:
             return post(sends, recvs, stream)
         return self.workers.start(
             [(("from", recv[1]), post, ((), (recv,), stream)) for recv in recvs]
@@ -234,6 +239,7 @@ cdef class WorkerDriver(Driver):
     cdef object message(
         self, Call call, Span *span, object holder, object expected, Memory memory, bint block
     ):
+        block &= self.on_caller
         if expected is None:
             return Driver.message(self, call, span, holder, None, memory, block)
         if not block:

@@ -127,6 +127,7 @@ cdef class Executor(Advanceable):
     cdef int poll_streams(self) except -1
     cdef int wait(self, Request request, Phase until) except -1
     cdef int keep_waiting(self, Request request, Phase until) except -1
+    cdef bint has_had_its_chance(self, Request request) noexcept
     cdef int back_off(self, Request request, bint alone, double now, double idle) except -1
     cdef int sleep_on(self, Request request, object handle, double seconds, double idle) except -1
     cdef int look(self, Request request, double now, list fellows=*) except -1

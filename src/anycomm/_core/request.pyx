@@ -522,7 +522,7 @@ cdef class Executor(Advanceable):
 
     cdef int keep_waiting(self, Request request, Phase until) except -1:
         cdef double now = clock_now(), moved_at = now, looked_at = now
-        cdef bint crowded, alone, moved = False
+        cdef bint crowded, alone, broken, moved = False
         request.since = request.since or running_time(now)
         if self.health.halted:
             self.look(request, now)
@@ -531,6 +531,7 @@ cdef class Executor(Advanceable):
             if not moved:
                 alone = not (crowded or others_active(self))
                 self.back_off(request, alone, now, now - moved_at)
+            broken = self.health.state != OPEN
             moved = self.advance(request, crowded)
             if request.phase >= until:
                 return 0
@@ -540,12 +541,21 @@ cdef class Executor(Advanceable):
             if moved:
                 moved_at = now
             # A call that can finish does, even after a fault: a peer may fail right after it.
-            if now - looked_at >= SLICE_SECONDS or self.health.halted:
+            if (
+                now - looked_at >= SLICE_SECONDS or self.health.halted
+                or (broken and not moved and self.has_had_its_chance(request))
+            ):
                 looked_at = now
                 with nogil:  # however busy this thread is, the monitor must get its turn
                     pass
                 self.look(request, now)
             check_not_reentered(self.health)
+
+    cdef bint has_had_its_chance(self, Request request) noexcept:
+        return (
+            self.collective_driver is not None and self.collective_driver.polls_are_final
+            and self.checker.is_barrier and request.is_queued() and is_free(self.health)
+        )
 
     cdef int back_off(self, Request request, bint alone, double now, double idle) except -1:
         """Pause between two polls, for longer as nothing moves. `alone`: no other work is due."""

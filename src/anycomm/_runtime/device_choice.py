@@ -9,6 +9,7 @@ from anycomm import _arrays
 from anycomm._control.faults import name_ranks
 from anycomm._device import Device
 from anycomm._errors import BackendUnavailableError
+from anycomm._runtime import process
 from anycomm._runtime.group import Group
 
 # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
@@ -71,7 +72,7 @@ def bind(group: Group, wanted: str, preferred: str | None, exclusive: bool) -> N
         if not sharing:
             text = f"{name_ranks(sharers)} would use one device, {kind}:{claims[sharers[0]][0]}"
             raise BackendUnavailableError(f"{text}; {advice}", sharers)
-        os.environ.update(_SHARING, NCCL_HOSTID=f"anycomm-{os.urandom(8).hex()}")
+        os.environ.update(_SHARING, NCCL_HOSTID=f"anycomm-{process.identity()}")
         if len(set(job.hosts)) == 1:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     group.device, group.framework = Device(f"{kind}:{index}"), framework

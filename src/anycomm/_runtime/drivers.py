@@ -1,5 +1,7 @@
 """Chooses the driver of each of a communicator's backends."""
 
+import math
+
 from anycomm import _arrays
 from anycomm._algorithms import routing
 from anycomm._arrays.adapter_marker import AdapterMarker
@@ -17,9 +19,12 @@ def driver_for(group: Group, backend: Backend) -> Driver:
         return CompiledDriver(backend, checks=group.check_setting is not False)
     if backend.stream_ordered:
         return StreamDriver(backend, routing, _streams(group, backend))
-    return (
-        WorkerDriver(backend, routing, Workers()) if backend.blocking else Driver(backend, routing)
-    )
+    if not backend.blocking:
+        return Driver(backend, routing)
+    # A library with a timeout of its own may keep a thread until then, whatever `abort` does. That
+    # ends the process if the thread is the program's, so a group that expects losses lends none.
+    on_caller = math.isinf(backend.max_wait) or not group.job.expects_losses
+    return WorkerDriver(backend, routing, Workers(), on_caller)
 
 
 def _streams(group: Group, backend: Backend) -> Streams | None:

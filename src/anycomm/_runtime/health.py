@@ -202,6 +202,8 @@ class GroupHealth(Health):
             if self.alarm is not None:
                 self.alarm.sound()
             self.news.notify_all()
+        for driver in self.drivers:
+            driver.wake()
         if "ANYCOMM_DUMP" in os.environ and fault.kind != "unavailable":
             dump.write(self.job, f"at this failure: {fault.text.splitlines()[0]}")
         self.release_unless_used()

@@ -101,6 +101,10 @@ class Job:
         )
         jobs.append(self)
 
+    @property
+    def expects_losses(self) -> bool:
+        return self.has_entrance or self.started_by == "rebuild"
+
     def inherit(self, old: "Job") -> None:
         """This job follows that one, whose faults now stay its own."""
         self.started_by, self.secret = "rebuild", old.secret

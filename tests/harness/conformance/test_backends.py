@@ -25,10 +25,11 @@ def test_the_cpu_backends_conform(check, n):
         passed = {result["case"] for result in run.results("passed", backend)}
         assert {"framework.calls.torch", "framework.calls.paddle", "framework.calls.jax"} <= passed
         assert len(passed) > 150
+        assert backend == "mpi" or {"connect.invitation", "rebuild.unchanged"} <= passed
         assert backend in run.output
     expected = {f"needs {more} ranks" for more in (2, 3) if more > n}
     expected |= {"a launcher ends the job when a rank is killed"} if n > 1 else set()
-    expected |= {"jax has no views"}
+    expected |= {"jax has no views", "it reaches only the ranks of an MPI launcher"}
     assert {result["message"] for result in run.results("skipped")} == expected
 
 

@@ -32,7 +32,9 @@ AREAS = (
     "memory",
     "program",
     "argument",
+    "connect",
     "failure",
+    "rebuild",
     "huge",
 )
 _MODULES = (
@@ -50,6 +52,7 @@ _MODULES = (
     "programs",
     "arguments",
     "failures",
+    "membership",
     "huge",
 )
 

@@ -65,6 +65,8 @@ class Context:
     """Imports a framework on every rank, or gives the reason why it can't be used."""
     init: Callable[..., Any]
     """Opens another communicator on this backend. Call it before anything that can fail."""
+    own: Callable[[Any], Any]
+    """Gives back a communicator that the case has made, which will be closed if the case fails."""
     timeout: float
     """The seconds after which a call counts as hung."""
     _serial: list[int] = field(default_factory=lambda: [0])

@@ -80,20 +80,23 @@ class Worker:
             self._shared[check] = self._init(backend, check)
         comm = self._shared[check]
         load = partial(self._load, comm.device)
-        own = _introspect.device_arrays(comm) if comm.device != "cpu" else None
-        ranked = sorted(self._frameworks, key=lambda name: name != own)
-        usable = (name for name in ranked + ["numpy"] * (own is None) if not load(name))
+        native = _introspect.device_arrays(comm) if comm.device != "cpu" else None
+        ranked = sorted(self._frameworks, key=lambda name: name != native)
+        usable = (name for name in ranked + ["numpy"] * (native is None) if not load(name))
         framework = next((n for n in usable if not _arrays.adapter_named(n).immutable), None)
         if framework is None:
             reasons = "; ".join(str(load(name)) for name in ranked)
             raise anycomm.BackendUnavailableError(f"no arrays can be made: {reasons}")
 
+        def own(comm: Any) -> Any:
+            self._extra.append(comm)
+            return comm
+
         def init() -> Any:
-            self._extra.append(self._init(backend, None))
-            return self._extra[-1]
+            return own(self._init(backend, None))
 
         key = (self._settings["seed"], zlib.crc32(case.id.encode()))
-        rest = framework, self._frameworks, load, init, self._settings["timeout"]
+        rest = framework, self._frameworks, load, init, own, self._settings["timeout"]
         return Context(comm, self._runner, state, key, *rest)
 
     def _init(self, backend: str, check: bool | None) -> Any:
