@@ -79,4 +79,5 @@ def test_the_set_calls_every_method_and_validates_both_sides():
         body, 2, "mpi", str(BENCHMARKS), deadline=300
     )
     assert wrong_first == wrong_last == "[]"
-    assert (first | last) - {"wait"} == methods - {"abort", "probe"}  # containers.py has probe
+    elsewhere = {"probe", "rebuild"}  # in containers.py and elastic.py
+    assert (first | last) - {"wait"} == methods - {"abort", *elsewhere}

@@ -132,6 +132,7 @@ def beside_torch():
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "plain variables"])
+@pytest.mark.slow
 def test_torchs_default_group_may_hold_the_port(hosts, launcher):
     lines = torchrun(hosts, 1) if launcher == "torchrun" else hosts.plain([0, 1])
     assert launched.values(lines, beside_torch) == [[["torch-gloo", 0, 3, list(NAMES[:2])]] * 3] * 2
@@ -199,6 +200,7 @@ def test_mpi_init_cannot_hang_in_silence(hosts):
         assert "in MPI_Init" in job.output()
 
 
+@pytest.mark.slow
 def test_doctor_finds_a_wrong_interface_and_marks_the_difference(hosts):
     lines = hosts.plain([0, 1])
     lines[1][-1:-1] = ["NCCL_SOCKET_IFNAME=ib"]
@@ -216,6 +218,7 @@ def test_doctor_finds_a_wrong_interface_and_marks_the_difference(hosts):
     [("mpi",), pytest.param(GLOOS, marks=pytest.mark.slow)],
     ids=["mpirun", "plain variables"],
 )
+@pytest.mark.slow
 def test_some_conformance_on_two_hosts_of_two_ranks(hosts, backends):
     lines = hosts.job(backends[0], [0, 0, 1, 1])
     file = hosts.folder / "check.json"

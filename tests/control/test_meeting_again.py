@@ -135,6 +135,7 @@ def through_torchs_store():
     return seen
 
 
+@pytest.mark.slow
 def test_so_can_one_whose_hosts_meet_through_torchs_store():
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": 29500}
     with cluster() as hosts:

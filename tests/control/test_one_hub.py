@@ -12,6 +12,8 @@ import numpy as np
 
 import anycomm
 import launched
+import pytest
+
 import ranks
 from anycomm.plugin import Adoption
 from hosts import CABLE, NAMES, cluster
@@ -96,6 +98,7 @@ def torch_groups():
     return count, sums
 
 
+@pytest.mark.slow
 def test_torchs_new_groups_share_a_hub(tmp_path):
     seen = ranks.values(torch_groups, 3, env={"STORE": str(tmp_path / "store")})
     assert seen == [(1, [2, 3]), (1, [2, 2, 3]), (1, [2, 3])]
@@ -233,6 +236,7 @@ def groups_on_each_host():
     return counts, [total(comm) for comm in comms if comm]
 
 
+@pytest.mark.slow
 def test_a_host_gets_a_hub_only_if_it_has_a_groups_rank_0_and_then_only_one():
     job = {"WORLD_SIZE": 4, "MASTER_ADDR": NAMES[0], "MASTER_PORT": 29500}
     with cluster() as hosts:

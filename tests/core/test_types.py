@@ -98,7 +98,7 @@ def test_each_method_of_a_live_communicator_has_its_signature_and_help():
     with anycomm.init("shm") as comm:
         methods = {name: getattr(comm, name) for name in dir(comm) if name[0] != "_"}
         methods = {name: method for name, method in methods.items() if callable(method)}
-        assert len(methods) == 26
+        assert len(methods) == 27
         for name, method in methods.items():
             signature = inspect.signature(method)
             assert all(names == list(signature.parameters) for names in stubs[name]), name

@@ -67,6 +67,14 @@ def test_the_guide_and_the_api_reference_run():
     ranks.values(guide_and_api, 3)
 
 
+def elastic():
+    run_page("docs/elastic.md")
+
+
+def test_the_page_on_meeting_and_rebuilding_runs():
+    ranks.values(elastic, 1)
+
+
 def porting(backend):
     run_page("docs/porting.md")
     table = rows(read("docs/porting.md"), "anycomm")
@@ -120,7 +128,7 @@ def test_the_reference_has_every_other_public_name():
     functions = {written(*item) for item in exported.items() if inspect.isroutine(item[1])}
     assert set(first_column(page, "function")) == functions
     classes = {name for name, item in exported.items() if inspect.isclass(item)}
-    assert {*first_column(page, "error"), "Communicator", "Work"} == classes
+    assert {*first_column(page, "error"), "Communicator", "Invitation", "Work"} == classes
     attributes = public(anycomm.Communicator, inspect.isdatadescriptor)
     assert set(first_column(page, "attribute")) == set(attributes)
 

@@ -304,6 +304,7 @@ def beside_torch(invitation, rank):
     return totals, sys.modules["paddle"].distributed.is_initialized()
 
 
+@pytest.mark.slow
 def test_the_gloo_backends_leave_the_environment_and_the_frameworks_groups_alone():
     with anycomm.invite(2) as invitation, apart.processes({"GLOO_SOCKET_IFNAME": "lo"}) as start:
         members = [start(beside_torch, invitation, rank) for rank in range(2)]

@@ -1,9 +1,11 @@
 """`rebuild`, after each way in which a rank can be lost or a communicator broken."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -166,11 +168,11 @@ def woken_with_addresses(call):
     comm = anycomm.init(timeout=60)
     pids = comm.all_gather_object(os.getpid())
     x, out = np.ones(1 << 20, np.uint8), np.zeros((3, 1 << 20), np.uint8)
-    for _ in range(3):  # the fourth call of a size is the first to try a single copy
-        comm.gather(x)
-        comm.exchange([(x, 1)] * (comm.rank == 0), [(out[0], 0)] * (comm.rank == 1))
+    comm.gather(x)  # the second call of a size is the first to try a single copy
+    comm.exchange([(x, 1)] * (comm.rank == 0), [(out[0], 0)] * (comm.rank == 1))
     if comm.rank == 1:
-        os.kill(os.getpid(), signal.SIGSTOP)
+        sys.setswitchinterval(5)  # so that it wakes with the GIL, and has not heard of the fault
+        ctypes.PyDLL(None).kill(os.getpid(), signal.SIGSTOP)
         error = attempt(comm.gather, x) if call == "gather" else attempt(comm.recv, out[0], 0)
         apart.mark("tried")
         return bool(error) or bool((out[0] == 1).all())
@@ -403,6 +405,23 @@ def test_newcomers_follow_the_members_even_after_rank_0_has_died(backend):
         assert second.value() == [((1, None), 1), (grown, 1, names)]
         assert third.value() == [((1, None), 0), (grown, 0, names)]
         assert fourth.value() == [(grown, 2, names)]
+
+
+def serving_on_a_thread(invitation, rank):
+    comm, errors = anycomm.connect(invitation, rank, timeout=60), []
+    server = threading.Thread(target=lambda: errors.append(attempt(comm.recv_object, 1 - rank)))
+    server.start()
+    apart.until(comm._lifecycle.group.waiting, "the receive")
+    size = comm.rebuild(min_size=3).size
+    server.join()
+    return size, errors[0] is not None
+
+
+def test_growing_ends_another_threads_wait():
+    with anycomm.invite(2) as invitation, apart.processes() as start:
+        members = [start(serving_on_a_thread, invitation, rank) for rank in range(2)]
+        assert start(attempt_to_join, invitation).value() is None
+        assert [each.value() for each in members] == [(3, True)] * 2
 
 
 def host_of_one(invitation):

@@ -26,9 +26,10 @@ def test_conformance(tmp_path, n):
     found = results(tmp_path, "check", "-n", n, "--skip", f"strided.*={standin.NO_KERNEL}")
     skipped = [row for row in found if row["status"] != "passed"]
     assert len(skipped) < len(found) / 4
-    on_streams = ("overlap.", "capture.", "memory.", "failure.stuck", "failure.killed")
-    assert all(any(row["case"].startswith(area) for row in found) for area in on_streams)
-    assert not [row for row in skipped if row["case"].startswith(on_streams)]
+    needed = ("overlap.", "capture.", "memory.", "failure.stuck", "failure.killed", "connect.")
+    needed += ("rebuild.",) if n > 2 else ()
+    assert all(any(row["case"].startswith(area) for row in found) for area in needed)
+    assert not [row for row in skipped if row["case"].startswith(needed)]
     for row in found:
         if row["case"].startswith("strided."):
             assert (row["status"], row["message"]) == ("skipped", standin.NO_KERNEL)

@@ -112,6 +112,7 @@ def test_starts_under_mpich():
     assert seen == expected("mpich", 2, "shm", "mpi")
 
 
+@pytest.mark.slow
 def test_every_backend_in_one_job_under_prterun():
     seen = launched.values([[*prterun(), sys.executable]], gathers, *ranks.CPU_BACKENDS)
     assert seen == expected("pmix", 2, *ranks.CPU_BACKENDS)
@@ -271,6 +272,7 @@ def fails_once():
     return seen
 
 
+@pytest.mark.slow
 def test_torchrun_inside_mpirun_and_its_restart():
     flags = ["--nproc-per-node", 2, "--max-restarts", 1, "--master-addr", "127.0.0.1"]
     launcher = [*ranks.mpirun(1), *TORCHRUN, *flags, "--master-port", free_port()]

@@ -59,6 +59,7 @@ def train_both_ways():
     train(True)
 
 
+@pytest.mark.slow
 def test_hidden_states_with_their_mask_train_as_one_process_does():
     ranks.values(train_both_ways, 3)
 

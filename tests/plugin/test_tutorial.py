@@ -4,11 +4,14 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
+
 import ranks
 
 PAGE = Path(__file__).parents[2] / "docs" / "plugins.md"
 
 
+@pytest.mark.slow
 def test_the_tutorial_works(tmp_path, install):
     env, printed = {}, {}
     for language, text in re.findall(r"^```(\w+)\n(.*?)^```", PAGE.read_text(), re.M | re.S):

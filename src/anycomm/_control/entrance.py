@@ -7,7 +7,7 @@ import itertools
 import socket
 from collections.abc import Callable
 
-from anycomm._control import handshake, protocol
+from anycomm._control import handshake, protocol, sockets
 from anycomm._control.event_loop import EventLoop
 from anycomm._control.faults import name_ranks
 from anycomm._control.generation import Member
@@ -163,7 +163,8 @@ class Entrance:
             self._server.last_refusal = refusal["reason"]
             self._server.dismiss(number, refusal)
             return
-        member = self._members[number] = Member(request["link_timeout"], request["process"])
+        link_timeout = sockets.link_timeout(2 * request["link_timeout"])  # within its bounds
+        member = self._members[number] = Member(link_timeout, request["process"])
         member.link, member.asked_rank = (self._server, number), request["rank"] or 0
         if rank is not None:
             self._founders[rank] = member

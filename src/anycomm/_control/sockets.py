@@ -74,4 +74,4 @@ def configure(sock: socket.socket, link_timeout: float | None) -> None:
 
 def link_timeout(timeout: float) -> float:
     """The seconds of silence that mean a cut link, for a communicator with this timeout."""
-    return min(max(timeout / 2, 2.0), 60.0)
+    return min(60.0, max(2.0, timeout / 2))

@@ -284,7 +284,8 @@ class Communicator(Calls):
         if not self._lifecycle.can_rebuild:
             raise self._lifecycle.refusal_to_rebuild()
         try:
-            check_turn(executor)
+            if executor.health.state == OPEN:
+                check_turn(executor)
             seconds_of(timeout)
             if type(min_size) is not int or min_size < 1:
                 min_size = least_size(min_size)

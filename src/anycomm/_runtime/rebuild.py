@@ -10,7 +10,7 @@ from anycomm._control.protocol import Formed, Message
 from anycomm._core import clock
 from anycomm._core.health import State
 from anycomm._errors import CommError, CommTimeoutError, PeerLostError, traceback_of
-from anycomm._runtime import dump, exit_handlers, shutdown, startup
+from anycomm._runtime import exit_handlers, shutdown, startup
 from anycomm._runtime.group import Group
 from anycomm._runtime.monitor import Job
 from anycomm._runtime.settings import Settings
@@ -115,9 +115,7 @@ class Rebuilding:
         successor.inherit(job)
         self.group = startup.first_group(successor, self._settings)
         with startup.closed_on_failure(self.group):
-            if not told and old.fault and old.fault.unsettled:  # the program will never see it
-                dump.say(f"anycomm: rank {job.rank} is rebuilding after this: {old.fault.text}")
-            shutdown.retire(old, timeout)
+            shutdown.retire(old, timeout, told)
         return True
 
 

@@ -1,6 +1,5 @@
 """How a communicator closes."""
 
-import contextlib
 import threading
 
 from anycomm._arrays.adapter_marker import AdapterMarker
@@ -24,7 +23,8 @@ EMBEDDED_SECONDS = 0.1
 class Closing:
     """The steps of one close. At exit, every communicator takes a step before any takes the next.
 
-    Work that nobody needs is abandoned: what a daemon thread is waiting for and, at exit, receives.
+    Work that nobody needs is abandoned: what a daemon thread is waiting for and, at exit or after
+    a rebuild, receives and what any other thread is waiting for.
     It may still finish while the other ranks are awaited, but is no reason to wait or to fail.
     """
 
@@ -33,10 +33,11 @@ class Closing:
         group: Group,
         timeout: float | None = None,
         exiting: bool = False,
-        drops_receives: bool = False,
+        rebuilt: bool = False,
     ) -> None:
-        self.group, self._timeout, self._exiting = group, timeout, exiting
-        self._drops_receives = drops_receives or exiting or group.job.embedded
+        self.group, self._timeout = group, timeout
+        self._drops_receives = rebuilt or exiting or group.job.embedded
+        self._drops_waits = rebuilt or exiting  # at exit, only daemon threads are left
         self._began = clock.now()
         self._known = group.raised or bool(group.companion and group.companion.raised)
         self._failure: BaseException | None = None
@@ -63,7 +64,7 @@ class Closing:
     def _is_unneeded(self, request: Request) -> bool:
         if self._drops_receives and not request.blocking and all(map(_receives, request.calls())):
             return True
-        if self._exiting:  # only daemon threads are left
+        if self._drops_waits:
             return request.blocking or request.thread is not None
         others = (each for each in threading.enumerate() if each is not threading.current_thread())
         return any(each.ident == request.thread and each.daemon for each in others)
@@ -188,13 +189,19 @@ def close(group: Group, timeout: float | None) -> None:
         closing.end()
 
 
-def retire(group: Group, timeout: float) -> None:
-    """Close a communicator that has been rebuilt. What went wrong on it is no longer an error."""
-    group.raised = True
-    with contextlib.suppress(CommError):
-        closing = Closing(group, timeout, drops_receives=True)
+def retire(group: Group, timeout: float, told: bool) -> None:
+    """Close a communicator that has been rebuilt. What went wrong on it is no longer an error, but
+    is printed if it leaves results in doubt, and the program has not been `told`."""
+    fault, group.raised = group.fault, True
+    doubt = fault.text if fault and fault.unsettled and not told else ""
+    try:
+        closing = Closing(group, timeout, rebuilt=True)
         closing.finish_work()
         closing.end()
+    except CommError as error:
+        doubt = str(error)
+    if doubt:
+        dump.say(f"anycomm: rank {group.job.rank} is rebuilding after this: {doubt}")
     for each in (group, *group.job.groups.values()):
         each.free_failed_requests()
 

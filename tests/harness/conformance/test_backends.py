@@ -7,16 +7,15 @@ import ranks
 BACKENDS = ",".join(ranks.CPU_BACKENDS)
 
 
-@pytest.mark.parametrize(
-    ("backend", "n"), [pytest.param("mpi", 4, marks=pytest.mark.slow), ("shm", 5)]
-)
+@pytest.mark.parametrize(("backend", "n"), [("mpi", 4), ("shm", 5)])
+@pytest.mark.slow
 def test_the_quick_backends_conform_at_more_ranks(check, backend, n):
     run = check("--backend", backend, "--array", "numpy", "--timeout", "120", mpirun=n)
     assert run.status == 0, run.output
     assert len(run.results("passed", backend)) > 150
 
 
-@pytest.mark.parametrize("n", [1, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 4, 5))])
+@pytest.mark.parametrize("n", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 4, 5))])
 def test_the_cpu_backends_conform(check, n):
     run = check("--backend", BACKENDS, "--timeout", "120", mpirun=n)
     assert run.status == 0, run.output

@@ -24,6 +24,7 @@ def failure_of(run, backend):
     return failure
 
 
+@pytest.mark.slow
 def test_the_backend_they_are_built_on_passes(report):
     assert len(report.results("passed", "sound")) > 150
     assert not report.results("failed", "sound")
@@ -32,6 +33,7 @@ def test_the_backend_they_are_built_on_passes(report):
 
 
 @pytest.mark.parametrize("backend", CAUGHT_BY)
+@pytest.mark.slow
 def test_it_is_caught(report, backend):
     failure = failure_of(report, backend)
     assert fnmatchcase(failure["case"], CAUGHT_BY[backend]), failure
@@ -55,17 +57,27 @@ def test_it_is_caught(report, backend):
         ("fails-to-start", "no such device"),
     ],
 )
+@pytest.mark.slow
 def test_the_report_says_what_went_wrong(report, backend, words):
     assert words in failure_of(report, backend)["message"]
     assert words in report.output
 
 
+@pytest.mark.slow
 def test_the_rerun_command_repeats_the_failure(check, report):
     failure = failure_of(report, "wrong-float16")
     assert f"rerun: {failure['rerun']}" in report.output
     again = check(*shlex.split(failure["rerun"])[2:])
     assert again.status == 1
     assert [result["message"] for result in again.results()] == [failure["message"]]
+
+
+def test_a_few_are_caught_in_every_run(check):
+    cases = ("-k", "move.values.gather", "-k", "reduce.dtype.float16")
+    run = check("-n", "3", *BROKEN, "--backend", "sound,swaps-ranks,wrong-float16", *cases)
+    assert run.status == 1 and len(run.results("passed", "sound")) == 2
+    assert run.results("failed", "swaps-ranks")[0]["case"] == "move.values.gather"
+    assert failure_of(run, "wrong-float16")["case"] == "reduce.dtype.float16"
 
 
 def test_a_fault_at_odd_sizes_is_absent_at_even_ones(check):
@@ -98,6 +110,7 @@ def test_a_backend_that_crashes_in_init_is_tried_once(check):
 
 
 @pytest.mark.parametrize(("backend", "timeout"), [("hangs", 4), ("segfaults", 60)])
+@pytest.mark.slow
 def test_under_a_launcher_the_case_is_named_and_the_job_ends(check, backend, timeout):
     run = check(*BROKEN, "--backend", backend, "--timeout", timeout, *AROUND_SCATTER, mpirun=2)
     assert run.status != 0

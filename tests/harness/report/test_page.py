@@ -185,6 +185,7 @@ def test_checks_alone_make_a_page(tmp_path):
     assert re.findall('<section id="(.*)">', (tmp_path / "a.html").read_text()) == ["conformance"]
 
 
+@pytest.mark.slow
 def test_the_screenshot_script(browse, tmp_path):
     command = [sys.executable, SCRIPT, DATA / "osu_bw.log", "-o", tmp_path / "a.png", "--scale=1"]
     subprocess.run(command, check=True, timeout=500)
