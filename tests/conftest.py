@@ -1,7 +1,7 @@
 """Leaves some Gloo variants of the core's and the runtime's tests to `make test-slow`.
 
-Each spends most of its time importing a framework on every rank. Every run still has the conformance
-suite on both Gloo backends, and each plugin's own tests.
+Each spends most of its time importing a framework on every rank. Every run still has the
+conformance suite on both Gloo backends, and each plugin's own tests.
 """
 
 import pytest

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from anycomm._core.first_ready import wait_any
     from anycomm._core.work import Work
     from anycomm._preflight import preflight
-    from anycomm._runtime.api import adopt, connect, init
+    from anycomm._runtime.api import adopt, init
+    from anycomm._runtime.connect import connect
     from anycomm._runtime.invitation import Invitation, invite
     from anycomm._spawn.parent import spawn
 
@@ -47,7 +48,7 @@ _HOMES = {
     "Communicator": "_core.communicator",
     "Invitation": "_runtime.invitation",
     "adopt": "_runtime.api",
-    "connect": "_runtime.api",
+    "connect": "_runtime.connect",
     "init": "_runtime.api",
     "invite": "_runtime.invitation",
     "spawn": "_spawn.parent",

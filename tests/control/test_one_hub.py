@@ -9,11 +9,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import anycomm
 import launched
-import pytest
-
 import ranks
 from anycomm.plugin import Adoption
 from hosts import CABLE, NAMES, cluster

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from anycomm import CommError, CommTimeoutError, PeerLostError
-from anycomm._control import handshake, meeting, network, protocol, rendezvous, sockets
+from anycomm._control import handshake, interfaces, meeting, network, protocol, rendezvous, sockets
 from anycomm._control.client import Client
 from anycomm._control.faults import spans
 from anycomm._control.handshake import Credentials, RefusedError
@@ -258,14 +258,14 @@ def test_other_users_are_refused_in_both_directions():
 
 def test_only_attached_subnets_are_tried(monkeypatch):
     own = {"lo": "127.0.0.1/8", "eth0": "10.1.0.2/24", "docker0": "172.17.0.1/16"}
-    listed = [(name, network.ipaddress.ip_interface(text)) for name, text in own.items()]
-    monkeypatch.setattr(network, "interfaces", lambda: listed)
+    listed = [(name, interfaces.ipaddress.ip_interface(text)) for name, text in own.items()]
+    monkeypatch.setattr(interfaces, "listed", lambda: listed)
     offered = ["127.0.0.2", "172.17.0.1", "10.2.0.1", "10.1.0.1", "fd00::1"]
-    assert network.neighbours(offered) == ["10.1.0.1"]
-    assert network.interface_of("10.1.0.2") == "eth0"
+    assert interfaces.neighbours(offered) == ["10.1.0.1"]
+    assert interfaces.interface_of("10.1.0.2") == "eth0"
     monkeypatch.setenv("ANYCOMM_IFNAME", "ib0")
     with pytest.raises(CommError, match=r"'ib0'.*eth0 \(10.1.0.2\)"):
-        network.own_addresses()
+        interfaces.own_addresses()
 
 
 def test_ranks_are_written_as_spans():

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from anycomm._control import network
+from anycomm._control import interfaces, network
 from anycomm._errors import CommError
 
 _FORM = re.compile(r"(?:([0-9a-f]{32})@)?(?:\[([^\]\s@]+)\]|([^:/\s@]+)):([0-9]{1,5})")
@@ -74,7 +74,7 @@ def listening(host: str, port: int, secret: bytes) -> Iterator[list[socket.socke
     if network.is_loopback(host):
         listener = network.listen("127.0.0.1" if host == "localhost" else host, port)
     else:
-        listener = network.listen_at(host, port)
+        listener = interfaces.listen_at(host, port)
     with listener:
         if secret:
             yield [listener]

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from anycomm._control import meeting, network, protocol, sockets
+from anycomm._control import interfaces, meeting, network, protocol, sockets
 from anycomm._control.handshake import Credentials
 from anycomm._control.meeting import Deadline
 from anycomm._control.protocol import AddressRecord, Redirect
@@ -182,7 +182,7 @@ def _meet_by_record(
         addresses = []
         try:
             if launch.local_size != launch.size:
-                addresses = network.own_addresses()[:16]
+                addresses = interfaces.own_addresses()[:16]
                 listener = network.listen(None, invitation.port)
                 server.listen(listener)
                 invitation.port = listener.getsockname()[1]
@@ -231,7 +231,7 @@ def address_in(record: AddressRecord, launch: Launch) -> ServerAddress:
     if not record["port"]:
         return ServerAddress(name, [], 0)
     given = [launch.address[0]] if launch.address else []
-    hosts = [*given, *network.neighbours(record["addresses"]), record["host_name"]]
+    hosts = [*given, *interfaces.neighbours(record["addresses"]), record["host_name"]]
     hint = "set ANYCOMM_ADDR=host:port if rank 0 has another address"
     return ServerAddress(name, hosts, record["port"], hint)
 
@@ -262,7 +262,7 @@ def _wait_for_all(
 def open_port(host: str, port: int) -> socket.socket:
     """A listener at a meeting address. Raises a CommError that says why it can't be had."""
     try:
-        return network.listen_at(host, port)
+        return interfaces.listen_at(host, port)
     except OSError as error:
         state = "needs privileges" if isinstance(error, PermissionError) else "is taken"
         raise CommError(

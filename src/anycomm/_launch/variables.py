@@ -7,6 +7,9 @@ from anycomm._errors import CommError
 
 Environ = Mapping[str, str]
 
+PROCESS = "ANYCOMM_PROCESS"
+"""Under `anycomm run --restarts`, it numbers the processes: the first ones by their ranks."""
+
 
 class LaunchError(CommError, ValueError):
     """The launcher's variables are malformed or incomplete."""

@@ -8,7 +8,7 @@ import socket
 import struct
 from functools import cached_property
 
-from anycomm._control import network
+from anycomm._control import interfaces
 from anycomm._runtime import memfd
 from anycomm._runtime.group import Group
 
@@ -41,12 +41,14 @@ class GroupBootstrap:
     def address(self) -> str:
         control = self._group.job.control
         return (
-            "127.0.0.1" if self.one_host or not control else network.outward_address(control.sock)
+            "127.0.0.1"
+            if self.one_host or not control
+            else interfaces.outward_address(control.sock)
         )
 
     @cached_property
     def interface(self) -> str:
-        return network.interface_of(self.address)
+        return interfaces.interface_of(self.address)
 
     def all_gather(self, data: bytes) -> list[bytes]:
         if len(data) > MOST_BYTES:

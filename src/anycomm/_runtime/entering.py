@@ -3,7 +3,7 @@
 import contextlib
 
 from anycomm._control import network, protocol, sockets
-from anycomm._control.address import Address
+from anycomm._control.address import Address, local_name
 from anycomm._control.entrance_client import Entry
 from anycomm._control.meeting import Deadline
 from anycomm._errors import BackendUnavailableError, MismatchError
@@ -13,6 +13,7 @@ from anycomm._runtime.monitor import Job, current_hub_id, reap_hubs
 from anycomm._runtime.rebuild import Rebuilding, follow
 from anycomm._runtime.settings import Settings
 from anycomm._runtime.startup import Origin
+from anycomm.plugin import Launch
 from anycomm.plugin._registry import registry
 
 
@@ -56,6 +57,10 @@ def enter(
     with startup.closed_on_failure(group):
         startup.start(group, settings, origin)
     return group
+
+
+def enter_launchers(found: Launch, process: int, settings: Settings, origin: Origin) -> Group:
+    return enter(local_name(found.job), found.rank, found.size, settings, origin, process)
 
 
 def _start_despite_losses(job: Job, settings: Settings, origin: Origin) -> Group:

@@ -1,7 +1,7 @@
-"""`anycomm run --restarts`: a job that outlives its ranks, and how its ranks know of that.
+"""`anycomm run --restarts`: a job that outlives its ranks.
 
-The launcher opens an entrance, through which `init` then goes. It numbers its processes, the first
-ones by their ranks, and the hub tells it which of them are in the group.
+The launcher opens an entrance, through which `init` then goes. It numbers its processes, and the
+hub tells it which of them are in the group.
 """
 
 import contextlib
@@ -12,24 +12,9 @@ from collections.abc import Mapping
 from anycomm._control import address, network, protocol
 from anycomm._control.hub_lease import HubLease
 from anycomm._launch import spawn
-from anycomm._launch.variables import Environ, number
+from anycomm._launch.variables import PROCESS
 from anycomm._runtime import dump
-from anycomm._runtime.monitor import jobs, reap_hubs
-from anycomm.plugin import Launch
-
-PROCESS = "ANYCOMM_PROCESS"
-
-
-def entrance_name(job: str) -> str:
-    return address.local_name(job)
-
-
-def process_number(found: Launch, environ: Environ) -> int | None:
-    """None unless this `init` is to use the entrance, which serves one communicator at a time."""
-    if found.launcher != "anycomm" or not environ.get(PROCESS):
-        return None
-    in_use = any(job.by_launcher and 0 in job.groups for job in list(jobs))
-    return None if in_use else number(environ, PROCESS)
+from anycomm._runtime.monitor import reap_hubs
 
 
 class RestartedRanks(spawn.Ranks):
@@ -58,7 +43,9 @@ class RestartedRanks(spawn.Ranks):
 
     def _open_entrance(self, env: Mapping[str, str]) -> None:
         self._lease = HubLease(None, int(env["WORLD_SIZE"]), 600.0)
-        with network.listen_locally(entrance_name(f"anycomm:{env['ANYCOMM_JOB']}")) as listener:
+        with network.listen_locally(
+            address.local_name(f"anycomm:{env['ANYCOMM_JOB']}")
+        ) as listener:
             self._lease.open_entrance([listener], b"", "launcher")
         self._hub = self._lease.conversation()
 

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from anycomm._control import network
+from anycomm._control import interfaces
 from anycomm._runtime import memfd
 from anycomm.plugin import Launch
 
@@ -69,7 +69,7 @@ def _port(launch: Launch) -> Iterator[Finding]:
 
 
 def _interfaces(several_hosts: bool) -> Iterator[Finding]:
-    present = list(dict.fromkeys(name for name, _ in network.interfaces()))
+    present = list(dict.fromkeys(name for name, _ in interfaces.listed()))
     outward = ", ".join(name for name in present if name != "lo" or not several_hosts)
     for variable in ("ANYCOMM_IFNAME", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         value = os.environ.get(variable, "")

@@ -5,7 +5,7 @@ import queue
 import socket
 import threading
 
-from anycomm._control import meeting, network, protocol, sockets
+from anycomm._control import interfaces, meeting, network, protocol, sockets
 from anycomm._control.client import Client
 from anycomm._control.handshake import Credentials, RefusedError
 from anycomm._control.meeting import Deadline
@@ -81,7 +81,7 @@ class Agent:
             t="arrival",
             name=socket.gethostname(),
             node=os.environ.get("SLURMD_NODENAME", ""),
-            address="" if local else network.outward_address(client.sock),
+            address="" if local else interfaces.outward_address(client.sock),
             ranks_here=self._launch.local_size or 0,
             backends=self._settings.backends,
         )

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from anycomm._control import meeting, network, protocol, rendezvous
+from anycomm._control import interfaces, meeting, network, protocol, rendezvous
 from anycomm._control.handshake import Credentials
 from anycomm._control.rendezvous_client import ServerAddress
 from anycomm._errors import CommError
@@ -107,7 +107,7 @@ class _Run:
                     secret=None if token else os.urandom(32).hex(),
                     port=self._listener.getsockname()[1],
                     host_name=socket.gethostname(),
-                    addresses=network.own_addresses()[:16],
+                    addresses=interfaces.own_addresses()[:16],
                 )
             )
         if (data := self._agent.broadcast(own)) is None:
