@@ -213,6 +213,23 @@ def test_gloo_lets_go_of_a_message_that_a_death_has_cut_short(backend, call, mon
     assert survivors(cut_short, 3, backend, call, dead=(0,)) == [((1, 2), [1, 2])] * 2
 
 
+def stalled_build():
+    """Simulated: Gloo does this if a peer dies between giving its address and connecting."""
+    comm = anycomm.connect(
+        f"127.0.0.1:{os.environ['PORT']}", ranks.my_rank(), 2, backend="paddle-gloo"
+    )
+    library = sys.modules["paddle"].base.core.ProcessGroupGloo
+    create, library.create = library.create, lambda *_: time.sleep(1000)
+    assert attempt(comm.all_reduce, np.ones(1), timeout=2)[0] == "CommTimeoutError"
+    library.create = create
+    return comm.rebuild().all_reduce(1, timeout=30)
+
+
+@pytest.mark.slow
+def test_a_paddle_group_that_never_connects_holds_up_no_later_one():
+    assert ranks.values(stalled_build, 2, env={"PORT": str(free_port())}) == [2, 2]
+
+
 def early():
     comm, error = anycomm.init(timeout=60), None
     if comm.rank == 0:

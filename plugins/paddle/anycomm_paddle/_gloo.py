@@ -138,6 +138,8 @@ class Gloo(Backend):
         while self._threads_in_library and time.monotonic() < limit:
             time.sleep(0.005)
             self._group_set.disconnect()
+        # Gloo waits minutes for a dead peer to connect. That build will fail, and touch no table.
+        self._group_set.unlock()
         return not self._threads_in_library
 
     def supports(self, op: str, dtype: str, reduction: str | None, nbytes: int) -> bool:

@@ -58,6 +58,7 @@ class GroupSet:
     serial: int = field(default_factory=lambda: next(_serials))
     groups: dict[tuple[int, int] | None, Any] = field(default_factory=dict)
     connections: list[_sockets.Descriptor] = field(default_factory=list)
+    _holds_lock: list[None] = field(default_factory=list)  # a list, since only one `pop` succeeds
 
     @contextlib.contextmanager
     def build(self, label: str, ranks: Sequence[int]) -> Iterator[tuple[Any, int]]:
@@ -74,10 +75,20 @@ class GroupSet:
             store.set(f"here {turn}", "yes")
             for key in [f"locked {turn - 1}"] if turn else [f"here {n}" for n in range(len(ranks))]:
                 store.wait(key)
-            with build_lock:
+            build_lock.acquire()
+            self._holds_lock.append(None)
+            try:
                 store.set(f"locked {turn}", "yes")
                 store.wait(f"locked {len(ranks) - 1}")
                 yield store, gid
+            finally:
+                self.unlock()
+
+    def unlock(self) -> None:
+        """Give up the build lock, if it is held for this. Any thread may call it."""
+        with contextlib.suppress(IndexError):
+            self._holds_lock.pop()
+            build_lock.release()
 
     def disconnect(self) -> None:
         """End any wait in the store, or in Gloo. Any thread may call it."""

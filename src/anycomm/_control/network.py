@@ -5,8 +5,6 @@ import os
 import re
 import socket
 
-from anycomm._control.sockets import is_own_user as is_own_user
-
 # The kernel lowers it to its own limit. SOMAXCONN is the build machine's, and 128 under conda.
 BACKLOG = 65535
 

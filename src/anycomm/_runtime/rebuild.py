@@ -90,7 +90,7 @@ class Rebuilding:
         assert fault
         if fault.kind != "lost":
             self._failed_starts += 1
-        is_new = self._origin.previous_rank is None
+        is_new = self._origin.previous_rank is None or self.group.job.started_by == "init"
         to_blame = fault.ranks == [rank] or (is_new and rank in fault.ranks)
         if to_blame and fault.kind in ("backend", "unavailable", "mismatch"):
             return False
