@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anycomm import CommError
-from anycomm._control import handshake, hub_lease, protocol, sockets
+from anycomm._control import handshake, hub_lease, membership, protocol, sockets
 from anycomm._control.client import Client, join_hub
 from anycomm._control.hub_lease import HubLease
 from anycomm._control.session import Lane
@@ -248,7 +248,8 @@ def test_any_bytes_give_messages_or_a_wire_error(parts, step):
             assert isinstance(message["t"], str)
 
 
-KINDS = [kind for kind in vars(protocol).values() if hasattr(kind, "__required_keys__")]
+NAMED = [*vars(protocol).values(), *vars(membership).values()]
+KINDS = [kind for kind in NAMED if hasattr(kind, "__required_keys__")]
 
 
 @fuzz

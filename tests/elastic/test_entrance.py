@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import anycomm
 import apart
-from anycomm._control import address, entrance, handshake, protocol, server
+from anycomm._control import address, entrance, handshake, membership, protocol, server
 from anycomm._control.client import Client, join_hub
 from anycomm._control.hub_lease import HubLease
 
@@ -121,8 +121,14 @@ def test_a_process_does_not_trust_an_entrance_without_the_secret(stack):
 
 
 scalars = st.none() | st.booleans() | st.integers(-2, 4) | st.integers() | st.floats() | st.text()
-KINDS = [protocol.Hello, protocol.Enter, protocol.Ready, protocol.Expired, protocol.Rebuild]
-KINDS += [protocol.Terms, protocol.Resign, protocol.Absent, protocol.OpenEntrance, protocol.Bye]
+KINDS = [protocol.Hello, membership.Enter, membership.Ready, protocol.Expired, membership.Rebuild]
+KINDS += [
+    membership.Terms,
+    membership.Resign,
+    membership.Absent,
+    membership.OpenEntrance,
+    protocol.Bye,
+]
 
 
 def of_kind(kind):

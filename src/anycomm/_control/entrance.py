@@ -7,7 +7,7 @@ import itertools
 import socket
 from collections.abc import Callable
 
-from anycomm._control import handshake, protocol, sockets
+from anycomm._control import handshake, membership, protocol, sockets
 from anycomm._control.event_loop import EventLoop
 from anycomm._control.faults import name_ranks
 from anycomm._control.generation import Member
@@ -45,7 +45,7 @@ class Entrance:
     def __init__(
         self,
         loop: EventLoop,
-        request: protocol.OpenEntrance,
+        request: membership.OpenEntrance,
         listeners: list[socket.socket],
         roster: Roster,
         tell: Callable[[protocol.Outgoing], None],
@@ -58,7 +58,7 @@ class Entrance:
         self._members: dict[int, Member] = {}  # by the server's number, once they have asked
         self._founders: dict[int, Member] = {}  # by rank
         self._newcomers: dict[Member, bool] = {}  # in their order, each with whether it is ready
-        self._terms: protocol.Terms | None = None
+        self._terms: membership.Terms | None = None
         # These two are only for a launcher's ranks.
         self._absent: set[int] = set()
         self._last_group: set[int | None] = set()
@@ -96,7 +96,7 @@ class Entrance:
         known = len(self._roster.current.living) + len(self.newcomers) + len(self._absent)
         return known < self._size
 
-    def set_terms(self, terms: protocol.Terms) -> None:
+    def set_terms(self, terms: membership.Terms) -> None:
         if self._terms is None:
             for member in self._newcomers:
                 member.send(terms)
@@ -112,7 +112,7 @@ class Entrance:
                 for some in (members, left_out)
             )
             self._last_group = {*inside}
-            self._tell(protocol.Members(t="members", processes=inside, left_out=outside))
+            self._tell(membership.Members(t="members", processes=inside, left_out=outside))
 
     def ended(self) -> None:
         self._terms = None
@@ -133,7 +133,7 @@ class Entrance:
     def receive(self, number: int, message: protocol.Message) -> None:
         member = self._members.get(number)
         if member is None:
-            self._enter(number, protocol.parse(message, protocol.Enter))
+            self._enter(number, protocol.parse(message, membership.Enter))
         elif message["t"] == "ready":
             if member in self._newcomers:
                 self._newcomers[member] = True
@@ -155,7 +155,7 @@ class Entrance:
 
     # Founders and newcomers
 
-    def _enter(self, number: int, request: protocol.Enter) -> None:
+    def _enter(self, number: int, request: membership.Enter) -> None:
         rank, replaces = request["rank"], (request["process"] or 0) >= self._size
         if replaces and self._roster.current:
             rank = None

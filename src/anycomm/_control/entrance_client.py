@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 
 from anycomm._control import address as addresses
-from anycomm._control import handshake, meeting, protocol, sockets
+from anycomm._control import handshake, meeting, membership, protocol, sockets
 from anycomm._control.address import Address, AddressError
 from anycomm._control.client import Client
 from anycomm._control.handshake import RefusedError
 from anycomm._control.hub_lease import HubLease
 from anycomm._control.meeting import Deadline
-from anycomm._control.protocol import Challenge, Formed, Terms
+from anycomm._control.membership import Formed, Terms
+from anycomm._control.protocol import Challenge
 from anycomm._errors import CommError, CommTimeoutError, PeerLostError
 
 ATTEMPT_SECONDS = 3.0
@@ -44,7 +45,7 @@ class Entry:
     def __init__(
         self,
         where: Address | str,
-        request: protocol.Enter,
+        request: membership.Enter,
         deadline: Deadline,
         accept: Callable[[Terms], None],
         hub_id: str | None,
@@ -127,7 +128,7 @@ class Entry:
                 reply = client.expect(_REPLY_SECONDS)
             if reply["t"] == "terms":
                 self._accept(protocol.parse(reply, Terms))
-                client.send(protocol.Ready(t="ready"))
+                client.send(membership.Ready(t="ready"))
             elif reply["t"] == "refused":
                 refusal = protocol.parse(reply, protocol.Refused)
                 if not refusal.get("may_pass"):

@@ -6,7 +6,7 @@ Each rebuild makes a new generation. The old one lasts while its children keep c
 import socket
 from typing import Protocol
 
-from anycomm._control import network, protocol
+from anycomm._control import membership, network, protocol
 from anycomm._control.event_loop import Action, EventLoop
 from anycomm._control.handshake import Credentials
 from anycomm._control.server import Connection, RankServer
@@ -102,7 +102,7 @@ class Generation:
         """It stays connected, since a reset could destroy the message before it has been read."""
         reason = "did not come to a rebuild in time, and the others went on"
         text = f"rank {rank} was left out of a rebuild, because it did not come in time"
-        self.members[rank].send(protocol.LeftOut(t="left_out", text=text))
+        self.members[rank].send(membership.LeftOut(t="left_out", text=text))
         self.members[rank].place = None
         if self.has_joined(rank):
             self._left_out.add(rank)

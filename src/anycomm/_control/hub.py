@@ -14,7 +14,7 @@ import resource
 import socket
 from collections.abc import Callable
 
-from anycomm._control import protocol, sockets
+from anycomm._control import membership, protocol, sockets
 from anycomm._control.entrance import Entrance
 from anycomm._control.event_loop import EventLoop
 from anycomm._control.generation import Generation, Member
@@ -57,9 +57,9 @@ class Lease:
 
     def _receive(self, message: protocol.Message) -> None:
         if self._entrance:
-            self._entrance.absent(protocol.parse(message, protocol.Absent)["rank"])
+            self._entrance.absent(protocol.parse(message, membership.Absent)["rank"])
         elif message["t"] == "entrance":
-            asked = protocol.parse(message, protocol.OpenEntrance)
+            asked = protocol.parse(message, membership.OpenEntrance)
             roster = self._open(asked["size"], asked["secret"])
             self._entrance = roster.entrance = Entrance(
                 self._loop, asked, self._listeners, roster, self._tell, self._end_if_unused

@@ -14,10 +14,10 @@ import sys
 import threading
 import time
 
-from anycomm._control import network, protocol, sockets
+from anycomm._control import membership, network, protocol, sockets
 from anycomm._control.client import Client
 from anycomm._control.faults import HUB
-from anycomm._control.protocol import Owner
+from anycomm._control.membership import Owner
 from anycomm._errors import CommError
 
 GRANT_SECONDS = 2.0
@@ -63,7 +63,7 @@ class HubLease:
 
     def open_entrance(self, listeners: list[socket.socket], secret: bytes, owner: Owner) -> None:
         """Have the hub admit processes on these listeners, for as long as it has any."""
-        request = protocol.OpenEntrance(
+        request = membership.OpenEntrance(
             t="entrance", size=self._size, secret=secret.hex(), owner=owner
         )
         self._open(request, listeners)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
-from anycomm._control import network, protocol
+from anycomm._control import membership, network, protocol
 from anycomm._control.event_loop import EventLoop
 from anycomm._control.faults import name_ranks
 from anycomm._control.generation import Generation, Member
@@ -29,7 +29,7 @@ class Door(Protocol):
     @property
     def may_have_more(self) -> bool: ...
 
-    def set_terms(self, terms: protocol.Terms) -> None: ...
+    def set_terms(self, terms: membership.Terms) -> None: ...
 
     def formed(self, members: list[Member], left_out: list[Member]) -> None: ...
 
@@ -45,7 +45,7 @@ class Roster:
         self.entrance: Door | None = None
         self.generations: set[Generation] = set()
         self.current: Generation | None = None
-        self._votes: dict[int, protocol.Rebuild] = {}  # by rank in the current generation
+        self._votes: dict[int, membership.Rebuild] = {}  # by rank in the current generation
         self._ballot = 0  # tells a timer whether its rebuild is still the one under way
         self._overdue = False
         self._announced = False  # that newcomers are waiting
@@ -79,7 +79,7 @@ class Roster:
             self.entrance.formed(everyone, left_out)
         self._announced = False
         for rank, member in enumerate(everyone):
-            formed = protocol.Formed(
+            formed = membership.Formed(
                 t="formed",
                 rank=rank,
                 size=len(everyone),
@@ -98,7 +98,7 @@ class Roster:
         if self.current and self._announced != bool(self._newcomers):
             self._announced = not self._announced
             self._send(
-                self.current.living, protocol.Newcomers(t="newcomers", waiting=self._announced)
+                self.current.living, membership.Newcomers(t="newcomers", waiting=self._announced)
             )
         self._decide()
 
@@ -111,7 +111,7 @@ class Roster:
 
     def joined(self, member: Member) -> None:
         if self._announced:
-            member.send(protocol.Newcomers(t="newcomers", waiting=True))
+            member.send(membership.Newcomers(t="newcomers", waiting=True))
 
     def receive(self, generation: Generation, rank: int, message: protocol.Message) -> None:
         if message["t"] == "resign":
@@ -120,11 +120,11 @@ class Roster:
         elif generation is not self.current or rank not in generation.living:
             return
         elif message["t"] == "rebuild":
-            self._vote(rank, protocol.parse(message, protocol.Rebuild))
+            self._vote(rank, protocol.parse(message, membership.Rebuild))
         elif message["t"] == "expired":
             self._expire(rank)
         elif self.entrance:
-            self.entrance.set_terms(protocol.parse(message, protocol.Terms))
+            self.entrance.set_terms(protocol.parse(message, membership.Terms))
 
     def remove(self, member: Member, reason: str = "ended before it had joined") -> None:
         """It has died, or resigned."""
@@ -158,7 +158,7 @@ class Roster:
 
     # Rebuilding
 
-    def _vote(self, rank: int, vote: protocol.Rebuild) -> None:
+    def _vote(self, rank: int, vote: membership.Rebuild) -> None:
         if not self._votes:
             self._ballot, self._overdue = self._ballot + 1, False
             self._loop.later(PATIENCE_SECONDS, partial(self._review, self._ballot))
@@ -189,7 +189,7 @@ class Roster:
             self._overdue = True
             self._decide()
         if ballot == self._ballot and self._votes:
-            self._send([min(self._votes)], protocol.Delayed(t="delayed", text=self._obstacle()))
+            self._send([min(self._votes)], membership.Delayed(t="delayed", text=self._obstacle()))
 
     def _lacking(self) -> int:
         wanted = max(vote["min_size"] for vote in self._votes.values())
@@ -224,7 +224,7 @@ class Roster:
         assert old
         broken = old.session.has_faults or any(vote["broken"] for vote in votes.values())
         if len(votes) == len(old.members) and not (newcomers or broken):
-            self._send(votes, protocol.Unchanged(t="unchanged"))
+            self._send(votes, membership.Unchanged(t="unchanged"))
             votes.clear()
             return
         try:

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from anycomm._control import network, protocol, sockets
+from anycomm._control import membership, network, sockets
 from anycomm._control.address import Address, local_name
 from anycomm._control.entrance_client import Entry
 from anycomm._control.meeting import Deadline
@@ -28,12 +28,12 @@ def enter(
     """A started group. `where` and `process` are a launcher's, if there is one."""
     agreed, timeout = settings, settings.timeout
 
-    def accept(terms: protocol.Terms) -> None:
+    def accept(terms: membership.Terms) -> None:
         nonlocal agreed
         agreed = _agree(settings, terms)
 
     link_timeout = sockets.link_timeout(timeout)
-    request = protocol.Enter(
+    request = membership.Enter(
         t="enter", rank=rank, size=size, link_timeout=link_timeout, process=process
     )
     entry = Entry(where, request, Deadline(timeout), accept, current_hub_id())
@@ -72,7 +72,7 @@ def _start_despite_losses(job: Job, settings: Settings, origin: Origin) -> Group
             raise
 
 
-def _agree(own: Settings, terms: protocol.Terms) -> Settings:
+def _agree(own: Settings, terms: membership.Terms) -> Settings:
     """What a newcomer leaves open, it takes from the group. It loads the backend now."""
     asked = {"backend": own.backend, "device": own.device_kind, "check": own.check}
     theirs = {"backend": terms["backend"], "device": terms["device"], "check": terms["check"]}

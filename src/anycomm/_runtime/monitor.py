@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from anycomm._control import hub_lease, network, protocol
+from anycomm._control import hub_lease, membership, network, protocol
 from anycomm._control.client import Client
 from anycomm._control.faults import HUB, E, Fault, name_ranks, with_hosts
 from anycomm._core import call_log, clock
@@ -124,7 +124,7 @@ class Job:
         del self.groups[group.key]
         if self.groups:
             if group.key == 0:
-                self.send(protocol.Resign(t="resign"))
+                self.send(membership.Resign(t="resign"))
             return
         jobs.remove(self)
         if self.control:
@@ -271,14 +271,14 @@ class Job:
             case "formed" | "unchanged" | "failed":
                 self.answers.put(message)
             case "delayed":
-                why = protocol.parse(message, protocol.Delayed)["text"]
+                why = protocol.parse(message, membership.Delayed)["text"]
                 dump.say(f"anycomm: rank {self.rank} is still waiting in rebuild(): {why}")
             case "left_out":
-                self.left_out = protocol.parse(message, protocol.LeftOut)["text"]
+                self.left_out = protocol.parse(message, membership.LeftOut)["text"]
                 self.apply(Fault("lost", [self.rank], self.left_out))
             case "newcomers":
                 if group := self.groups.get(0):
-                    group.newcomers_wait = protocol.parse(message, protocol.Newcomers)["waiting"]
+                    group.newcomers_wait = protocol.parse(message, membership.Newcomers)["waiting"]
             case "dump":
                 dump.write(self, "on request")
             case "state":

@@ -3,10 +3,11 @@
 import queue
 import socket
 
-from anycomm._control import meeting, network, protocol, sockets
+from anycomm._control import meeting, membership, network, protocol, sockets
 from anycomm._control.client import Client, join_hub
 from anycomm._control.faults import HUB, Fault
-from anycomm._control.protocol import Formed, Message
+from anycomm._control.membership import Formed
+from anycomm._control.protocol import Message
 from anycomm._core import clock
 from anycomm._core.health import State
 from anycomm._errors import CommError, CommTimeoutError, PeerLostError, traceback_of
@@ -148,7 +149,7 @@ class _Vote:
 
     def _ask(self, seconds: float) -> Message:
         job, broken = self._job, self._group.state != State.OPEN
-        job.send(protocol.Rebuild(t="rebuild", min_size=self._min_size, broken=broken))
+        job.send(membership.Rebuild(t="rebuild", min_size=self._min_size, broken=broken))
         if (answer := self._wait(seconds)) is None:
             job.send(protocol.Expired(t="expired"))
             answer = self._wait(job.verdict_seconds)

@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Mapping
 
-from anycomm._control import address, network, protocol
+from anycomm._control import address, membership, network, protocol
 from anycomm._control.hub_lease import HubLease
 from anycomm._launch import spawn
 from anycomm._launch.variables import PROCESS
@@ -57,7 +57,7 @@ class RestartedRanks(spawn.Ranks):
         with contextlib.suppress(OSError):  # the ranks report a hub that has ended
             while message := self._hub.receive(0):
                 if message["t"] == "members":
-                    news = protocol.parse(message, protocol.Members)
+                    news = protocol.parse(message, membership.Members)
                     self._members = set(news["processes"])
                     self._waiting -= self._members
                     self._left_out.update(news["left_out"])
@@ -97,7 +97,7 @@ class RestartedRanks(spawn.Ranks):
             self._replace(rank, self._numbered(self._commands[rank]))
         else:
             dump.say(f"anycomm: rank {rank} {what}; the job goes on without it")
-            self._hub.send(protocol.Absent(t="absent", rank=rank))
+            self._hub.send(membership.Absent(t="absent", rank=rank))
 
     def _outcome(self) -> int:
         """Only the last group counts. Its ranks that were killed don't, if any other ended well."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from anycomm._arrays.device_staging import DeviceStaging
 from anycomm._containers import collectives as container_collectives
 from anycomm._containers import messages as container_messages
-from anycomm._control import network, protocol
+from anycomm._control import membership, network
 from anycomm._control.faults import Fault, alike, list_ranks
 from anycomm._core.call_log import Call
 from anycomm._core.checker import Checker
@@ -92,7 +92,7 @@ def start(group: Group, settings: Settings, origin: Origin, timeout: float | Non
             device_choice.bind(group, wanted, kind.arrays, exclusive="cpu" not in info.memory)
         _connect(group, kind, lambda boot, _: kind(job.rank, job.size, group.device, boot))
         if job.rank == 0 and job.has_entrance:
-            terms = protocol.Terms(
+            terms = membership.Terms(
                 t="terms",
                 backend=info.name,
                 device=group.device.kind,
