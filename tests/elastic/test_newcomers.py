@@ -94,8 +94,10 @@ def test_growing_ends_another_threads_wait():
         assert [each.value() for each in members] == [(3, True)] * 2
 
 
-def host_of_one(invitation):
-    comm = anycomm.connect(invitation, 0, timeout=60)
+def host_of_one(invitation, how):
+    comm, checker = anycomm.connect(invitation, 0, timeout=60), startup._checker
+    if how == "fails the member":
+        startup._checker = lambda group, *rest: checker(group, *rest) if group.size == 1 else 1 / 0
     apart.mark("formed")
     apart.await_newcomer(comm)
     comm = comm.rebuild()
@@ -105,14 +107,15 @@ def host_of_one(invitation):
 
 
 def failing_newcomer(invitation, how):
-    startup._checker = lambda *_: apart.die() if how == "dies" else 1 / 0
+    if how != "fails the member":
+        startup._checker = lambda *_: apart.die() if how == "dies" else 1 / 0
     return attempt(anycomm.connect, invitation, timeout=60)
 
 
-@pytest.mark.parametrize("how", ["dies", "raises"])
+@pytest.mark.parametrize("how", ["dies", "raises", "fails the member"])
 def test_a_newcomer_that_cannot_start_costs_the_group_nothing(how):
     with anycomm.invite(1) as invitation, apart.processes() as start:
-        host, failing = start(host_of_one, invitation), start(failing_newcomer, invitation, how)
+        host, failing = (start(each, invitation, how) for each in (host_of_one, failing_newcomer))
         assert failing.wait() == -9 if how == "dies" else "ZeroDivisionError" in failing.value()[2]
         apart.await_mark("rebuilt", start.folder)
         assert "the group ended" in start(attempt_to_join, invitation).value()[2]

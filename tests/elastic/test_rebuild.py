@@ -289,6 +289,20 @@ def test_another_rank_dies_during_the_rebuild(backend, moment):
     assert survivors(second_death, 4, backend, moment, dead=(0, 3)) == [((1, 2), [1, 2])] * 2
 
 
+def failing_backend():
+    comm = anycomm.init(timeout=60)
+    attempt(comm.all_reduce, np.ones(1 + comm.rank))
+    if comm.rank == 1:
+        startup._checker = lambda *_: 1 / 0
+        return attempt(comm.rebuild)[2]
+    return who(comm.rebuild())
+
+
+def test_a_member_whose_backend_cannot_start_drops_out():
+    first, error, last = survivors(failing_backend, 3)
+    assert first == last == ((0, 2), [0, 2]) and "ZeroDivisionError" in error
+
+
 def children():
     comm = anycomm.init(timeout=60)
     pair, everyone = comm.split(comm.rank // 2), comm.split(0)

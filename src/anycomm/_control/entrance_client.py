@@ -147,7 +147,7 @@ class Entry:
     def _find(self) -> Challenge:
         where = self._where
         if not isinstance(where, Address):
-            return self._go_local(where, "anycomm run has ended")
+            return self._go_local(where, "its hub has ended")
         challenge = self._greet(self._dial(self._listen(where)))
         if where.secret:
             return challenge

@@ -23,7 +23,7 @@ that need it to hear of the timeout, and to vote."""
 START_SECONDS = 10.0
 """The least that a new backend gets to connect, however short the time for the vote is."""
 MOST_FAILED_STARTS = 3
-"""Of those that no rank's death explains."""
+"""Of those that no newcomer, and no rank's death, may explain."""
 
 
 def follow(formed: Formed, sender: Client, secret: bytes, timeout: float) -> Client:
@@ -86,16 +86,19 @@ class Rebuilding:
             self._move_on(min_size, timeout, timeout, told=True)
 
     def _may_try_again(self) -> bool:
-        """A rank that can't start gives up, so that the others can start without it."""
-        fault, rank = self.group.fault, self.group.rank
+        """Whoever may be why the group can't start gives up, so that the others can start."""
+        fault, job = self.group.fault, self.group.job
         assert fault
-        if fault.kind != "lost":
-            self._failed_starts += 1
-        is_new = self._origin.previous_rank is None or self.group.job.started_by == "init"
-        to_blame = fault.ranks == [rank] or (is_new and rank in fault.ranks)
-        if to_blame and fault.kind in ("backend", "unavailable", "mismatch"):
+        if fault.kind in ("lost", "remote"):  # that rank has gone
+            return True
+        # A newcomer that can't be reached fails a member's backend, so newcomers give up first.
+        if self._origin.previous_rank is None or job.started_by == "init":
             return False
-        return self._failed_starts < MOST_FAILED_STARTS
+        if None in (job.previous_ranks or ()):
+            return True
+        self._failed_starts += 1
+        is_own = fault.ranks == [job.rank] and fault.kind != "timeout"
+        return not is_own and self._failed_starts < MOST_FAILED_STARTS
 
     def _move_on(self, min_size: int, timeout: float, seconds: float, told: bool) -> bool:
         """Close the latest group for one that is yet to start; false if nothing is to change."""
