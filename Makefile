@@ -34,11 +34,12 @@ test: setup lint ## lint, then every test that isn't marked slow
 
 test-slow: setup .venv-cuda/installed .venv/slow ## the long and the huge tests, one at a time
 	$(DEV) pytest -m slow $(ARGS)
+	$(DEV) python scripts/check-install --git
 
 test-gpu: ## check the GPU backends that $(PYTHON) has, on real GPUs
 	$(PYTHON) scripts/test-gpu $(ARGS)
 
-check-install: .venv/installed ## install the wheel and the git URL on conda-forge's Python
+check-install: .venv/installed ## install the wheel on conda-forge's Python
 	$(DEV) python scripts/check-install
 
 bench: setup ## measure the speed targets against the libraries called directly

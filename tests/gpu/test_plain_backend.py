@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import anycomm
+import apart
 import ranks
 import standin
 from anycomm.plugin import register
@@ -111,22 +112,25 @@ def test_an_ungrouped_exchange_times_out():
     ranks.values(ungrouped, 2, env=standin.env(silent=True))
 
 
-def wait_behind_a_kernel():
+def wait_behind_a_kernel(folder):
     from anycomm._runtime import health
 
     health.STUCK_SECONDS = 0.3
     register(plain_backend)
     with connected("unabortable") as comm:
         if comm.rank == 1:
-            comm.recv(np.ones(1), 0)
+            apart.await_mark("enqueued", folder)
             comm.abort("out of cheese")
             sys.exit()
-        comm.send(np.ones(1), 1)
-        values(comm.all_gather(device([1])))
+        gathered = comm.all_gather(device([1]))
+        apart.mark("enqueued", folder)
+        values(gathered)
 
 
-def test_a_backend_that_cannot_abort_ends_the_process_with_the_diagnosis():
-    stuck, _ = ranks.run(wait_behind_a_kernel, 2, env=standin.env(silent=True), deadline=60)
+def test_a_backend_that_cannot_abort_ends_the_process_with_the_diagnosis(tmp_path):
+    stuck, _ = ranks.run(
+        wait_behind_a_kernel, 2, tmp_path, env=standin.env(silent=True), deadline=60
+    )
     assert stuck.status == 1
     assert "RemoteError: rank 1 aborted: out of cheese" in stuck.output
     assert "ending rank 0, because unabortable can't be interrupted in" in stuck.output
