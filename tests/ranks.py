@@ -50,6 +50,11 @@ def mpirun(n):
     return [program, *flags, *loopback, "-n", str(n)]
 
 
+def temporary_files_in(folder):
+    """Variables for libraries that leave files, as Open MPI does when no mpirun started it."""
+    return {"TMPDIR": str(folder), "OMPI_MCA_btl_sm_backing_directory": str(folder)}
+
+
 def tagged(tag):
     """The live processes whose environment holds this tag."""
     found = []

@@ -284,10 +284,10 @@ def refuses_mpi():
 
 
 @pytest.mark.parametrize("launcher", ["mpich", "pmi-port", "env"])
-def test_a_launcher_that_the_mpi_library_does_not_know_is_refused(launcher):
+def test_a_launcher_that_the_mpi_library_does_not_know_is_refused(launcher, tmp_path):
     mpiexec = pmi_port() if launcher == "pmi-port" else mpich()[0]
     lines = plain(2) if launcher == "env" else [[*mpiexec, sys.executable]]
-    seen = launched.values(lines, refuses_mpi)
+    seen = launched.values(lines, refuses_mpi, env=ranks.temporary_files_in(tmp_path))
     assert len(seen) == 2
     for (kind, _, text), ids in seen:
         assert (kind, ids) == ("BackendUnavailableError", [0, 1])

@@ -20,7 +20,8 @@ def on_gloo_and_anycomm(folder, n, script, arguments):
     for own, flags in zip(folders, ([], ["--replace-gloo"]), strict=True):
         own.mkdir()
         line = ["anycomm", "run", "-n", n, *flags, HERE / script, *arguments(own)]
-        result = ranks.command(line, env={**ENV, "HF_HUB_OFFLINE": "1"}, deadline=900, cwd=own)
+        env = {**ENV, **ranks.temporary_files_in(own), "HF_HUB_OFFLINE": "1"}
+        result = ranks.command(line, env=env, deadline=900, cwd=own)
         assert result.returncode == 0, result.stderr[-5000:]
         assert ("replacing torch's" in result.stderr) == bool(flags)
     return folders
