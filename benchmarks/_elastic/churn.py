@@ -108,7 +108,9 @@ def run(script, backend, ranks, kills, seed):
     draw, marks, done, doubles = random.Random(seed), [], 0, 0
     argv = ["run", "-n", ranks, "--restarts", kills, "--backend", backend, script, "--as", "churn"]
     argv = [sys.executable, "-m", "anycomm", *map(str, argv)]
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    # glibc would keep tens of MiB of freed arrays in its heap, and so hide a leak or feign one.
+    env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "131072"}
+    with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         os.set_blocking(process.stderr.fileno(), False)
         try:
             job = Job(process, ranks)
@@ -145,4 +147,4 @@ def report(marks, title, job):
     names += ["the hub's MiB", "the hub's descriptors", "the launcher's processes"]
     for name, before, after in zip(names, first, last, strict=True):
         print(f"| {name} | {round(before, 1):g} | {round(after, 1):g} |")
-    return bool(np.all(last - first <= [16, 0, 0, 2, 0, 0]))
+    return bool(np.all(last - first <= [2, 0, 0, 2, 0, 0]))

@@ -307,4 +307,6 @@ def test_conformance(tmp_path):
     result = ranks.command(argv, env=standin.env(), deadline=550)
     assert result.returncode == 0, result.stdout + result.stderr
     results = json.loads((tmp_path / "results.json").read_text())["results"]
-    assert sum(case["status"] == "passed" for case in results) > len(results) / 2
+    passed = {case["case"] for case in results if case["status"] == "passed"}
+    assert len(passed) > len(results) / 2
+    assert {"connect.several", "rebuild.newcomer", "rebuild.after.abort"} <= passed

@@ -26,6 +26,7 @@ def test_conformance(tmp_path, n):
     passed = {row["case"] for row in found if row["status"] == "passed"}
     assert len(passed) > 0.85 * len(found)
     assert {"device.stream.torch", "strided.framework.torch"} <= passed
+    assert {"connect.several", "rebuild.newcomer", "rebuild.killed"} <= passed
 
 
 def test_bench(tmp_path):
