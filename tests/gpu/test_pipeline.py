@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import socket
+import time
 
 import numpy as np
 import pytest
@@ -91,6 +92,29 @@ def both_ways(comm):
     return recorder.groups[0]
 
 
+def both_ways_at_any_pace(comm):
+    """A stage that pauses after each notice finds its peer's offer and answer waiting together."""
+    peer, groups = comm.rank ^ 1, []
+    for pauses in ((0.02, 0), (0, 0.02), (0.02, 0.02)):
+        with Stage(comm, arrays="cupy") as stage:
+            recorder, notices = Recorder(stage), stage._steps._notices
+
+            def send_and_pause(*args, send=notices.send, pause=pauses[comm.rank % 2]):
+                send(*args)
+                time.sleep(pause)
+
+            notices.send = send_and_pause
+            if comm.rank % 2:
+                stage.queue_gradient(device([comm.rank]), peer)
+                stage.expect_activation(peer)
+            else:
+                stage.queue_activation(device([comm.rank]), peer)
+                stage.expect_gradient(peer)
+            stage.run_communication()
+            groups.append(recorder.groups)
+    return groups
+
+
 def strangers(comm):
     """One stays silent and one gives a wrong secret, both ahead of the peers."""
     from anycomm.pipeline import _notices
@@ -134,7 +158,8 @@ def death(comm):
 
 def job():
     found = {}
-    for checks in ([cost, topologies, both_ways, strangers], [cycle], [early_close], [death]):
+    healthy = [cost, topologies, both_ways, both_ways_at_any_pace, strangers]
+    for checks in (healthy, [cycle], [early_close], [death]):
         with anycomm.init("cupy-nccl", timeout=60) as comm:
             found |= {check.__name__: check(comm) for check in checks}
     return found, standin.take_faults()
@@ -171,6 +196,11 @@ def test_the_groups_of_eight_stages_match():
 def test_a_pairs_transfers_both_ways_are_one_group(found):
     for rank, f in enumerate(found):
         assert rank ^ 1 in f["both_ways"][0] and rank ^ 1 in f["both_ways"][1]
+
+
+def test_crossing_transfers_are_one_group_whichever_stage_is_slow(found):
+    for rank, f in enumerate(found):
+        assert f["both_ways_at_any_pace"] == [[[[rank ^ 1], [rank ^ 1]]]] * 3
 
 
 def test_only_peers_are_admitted_and_only_at_the_start(found):

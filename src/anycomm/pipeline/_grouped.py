@@ -12,6 +12,9 @@ A stage launches once it has a confirmed transfer and awaits no answer. It first
 its other offers, which also answers an ACCEPT that is on its way, and repeats them when the group
 has finished. So no stage waits for an answer from one that waits for its device, and the groups
 that run together match transfer for transfer, as NCCL needs of them in connecting too.
+
+A stage makes its offers before any answer, and answers notices in the order that they came. So
+two transfers that cross share a group: each stage has the other's ACCEPT before its CONFIRM.
 """
 
 import struct
@@ -112,18 +115,17 @@ class GroupedSteps:
         for link, send in self._sends.items():
             header = self._flows[link.flow].headers.encode(send.header, link.peer)
             self._tell(link, Notice.OFFER, self._number, header)
-        while True:
-            for link in self._recvs.intersection(self._offers) - accepted:
-                self._tell(link, Notice.ACCEPT, self._offers[link].number)
-                accepted.add(link)
-            if (sends or incoming) and not accepted:
-                break
+        for link in self._recvs.intersection(self._offers):
+            self._accept(link, accepted)
+        while accepted or not (sends or incoming):
             for link, notice, number, header in self._next_notices(procedure):
                 if notice == Notice.OFFER:
                     flow = self._flows[link.flow]
                     specs = flow.received.get(link.peer)
                     specs = flow.headers.decode(header, link.peer) if specs is None else specs
                     self._offers[link] = _Offer(number, specs)
+                    if link in self._recvs:
+                        self._accept(link, accepted)
                 elif notice == Notice.ACCEPT:
                     if number == self._number:  # else that offer was withdrawn
                         self._tell(link, Notice.CONFIRM, number)
@@ -137,6 +139,10 @@ class GroupedSteps:
         for link in self._sends:
             self._tell(link, Notice.WITHDRAW, self._number)
         return sends, incoming
+
+    def _accept(self, link: Link, accepted: set[Link]) -> None:
+        self._tell(link, Notice.ACCEPT, self._offers[link].number)
+        accepted.add(link)
 
     def _tell(self, link: Link, notice: Notice, number: int, header: bytes = b"") -> None:
         self._notices.send(link.peer, _HEAD.pack(notice, link.flow, number) + header)
