@@ -174,11 +174,32 @@ def test_a_signal_to_one_rank_dumps_every_ranks_calls():
     assert "<- unfinished" in outcomes[1].output and "<- unfinished" not in outcomes[0].output
 
 
-def test_a_failure_writes_each_ranks_calls_to_the_dump_folder(tmp_path):
-    ranks.run(raise_while_others_wait, 2, "shm", True, env={"ANYCOMM_DUMP": str(tmp_path)})
+def raise_with_a_slow_disk(in_with):
+    makedirs = os.makedirs
+    os.makedirs = lambda *args, **options: (time.sleep(0.3), makedirs(*args, **options))
+    raise_while_others_wait("shm", in_with)
+
+
+@pytest.mark.parametrize("in_with", [True, False])
+def test_a_failure_writes_each_ranks_calls_to_the_dump_folder(tmp_path, in_with):
+    ranks.run(raise_with_a_slow_disk, 2, in_with, env={"ANYCOMM_DUMP": str(tmp_path)})
     files = sorted(tmp_path.iterdir())
     assert [file.name.split("-")[0] for file in files] == ["rank0", "rank1"]
     assert all("call 1 barrier()" in file.read_text() for file in files)
+
+
+def raise_from_a_file_with_an_undecodable_name():
+    with anycomm.init("shm", timeout=60) as comm:
+        exec(compile("comm.barrier()", os.fsdecode(b"caf\xe9.py"), "exec"), {"comm": comm})
+        raise KeyError("the program's own error")
+
+
+def test_a_call_site_that_is_no_utf8_is_dumped(tmp_path):
+    env = {"ANYCOMM_DUMP": str(tmp_path)}
+    [outcome] = ranks.run(raise_from_a_file_with_an_undecodable_name, 1, env=env)
+    assert "UnicodeEncodeError" not in outcome.output
+    [file] = tmp_path.iterdir()
+    assert "call 1 barrier() at caf?.py:1" in file.read_text()
 
 
 def fork_and_die():

@@ -42,7 +42,8 @@ def write(job: "Job", why: str) -> None:
     if folder != "stderr":
         try:
             os.makedirs(folder, exist_ok=True)
-            with open(os.path.join(folder, f"rank{job.rank}-pid{os.getpid()}.txt"), "a") as file:
+            path = os.path.join(folder, f"rank{job.rank}-pid{os.getpid()}.txt")
+            with open(path, "a", errors="replace") as file:
                 print(head, *lines(job, 1024), sep="\n", file=file)
             return
         except OSError as error:

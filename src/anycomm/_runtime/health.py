@@ -196,6 +196,9 @@ class GroupHealth(Health):
         """Break the communicator, if the fault concerns one of its ranks."""
         if not regardless and fault.ranks and set(fault.ranks).isdisjoint(self.members):
             return
+        # First, since a thread that sees the fault may close the communicator, or end the process.
+        if self.fault is None and "ANYCOMM_DUMP" in os.environ and fault.kind != "unavailable":
+            dump.write(self.job, f"at this failure: {fault.text.splitlines()[0]}")
         with self.news:
             if not self.set_fault(fault):
                 return
@@ -204,8 +207,6 @@ class GroupHealth(Health):
             self.news.notify_all()
         for driver in self.drivers:
             driver.wake()
-        if "ANYCOMM_DUMP" in os.environ and fault.kind != "unavailable":
-            dump.write(self.job, f"at this failure: {fault.text.splitlines()[0]}")
         self.release_unless_used()
 
     def abort(self, text: str, kind: str = "remote", ranks: list[int] | None = None) -> None:
