@@ -250,16 +250,15 @@ def die_during_a_receive():
     if comm.rank == 1:
         Gloo._call_library = lambda *args: threading.Event().wait()
         work = comm.isend(x, 0)
-    else:
-        work = comm.irecv(x, 1)
-    limit = time.monotonic() + 1
+        with pytest.raises(anycomm.RemoteError, match="own error"):
+            while not work.done():
+                time.sleep(0.01)
+        return
+    work, limit = comm.irecv(x, 1), time.monotonic() + 1
     while time.monotonic() < limit:
         assert not work.done()
         time.sleep(0.01)
-    if comm.rank == 0:
-        raise KeyError("the program's own error")
-    with pytest.raises(anycomm.RemoteError, match="own error"):
-        work.wait()
+    raise KeyError("the program's own error")
 
 
 def test_exit_with_a_worker_inside_paddle():
