@@ -81,6 +81,13 @@ class Group(GroupHealth):
         reply = self.ask({"t": "gather", "value": value, **among})
         return [reply["values"][index] for index in reply["index"]]
 
+    def await_sent_counts(self, peers: set[int]) -> dict[int, int]:
+        """How many messages each has sent to this rank, which is known once it begins to close."""
+        others = peers - {self.rank}
+        self.procedure.wait_for(_Reply(self, lambda: all(each in self.departed for each in others)))
+        own = sum(sent for peer, sent, _ in self.executor.log.message_counts() if peer == self.rank)
+        return {self.rank: own, **{peer: self.departed[peer][1] for peer in others}}
+
     def ask_who_is_late(self, calls: list[Call], seconds: float) -> CommError:
         """The error of a wait that has given up on calls that go on."""
         question = {"t": "timeout", "wait": self.describe_wait(calls), "seconds": seconds}

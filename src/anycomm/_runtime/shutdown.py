@@ -26,6 +26,7 @@ class Closing:
     Work that nobody needs is abandoned: what a daemon thread is waiting for and, at exit or after
     a rebuild, receives and what any other thread is waiting for.
     It may still finish while the other ranks are awaited, but is no reason to wait or to fail.
+    After a rebuild the program goes on, so it does need a receive whose message has been sent.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class Closing:
         exiting: bool = False,
         rebuilt: bool = False,
     ) -> None:
-        self.group, self._timeout = group, timeout
+        self.group, self._timeout, self._rebuilt = group, timeout, rebuilt
         self._drops_receives = rebuilt or exiting or group.job.embedded
         self._drops_waits = rebuilt or exiting  # at exit, only daemon threads are left
         self._began = clock.now()
@@ -86,11 +87,32 @@ class Closing:
             return
         try:
             with group.begin("close", self._timeout):
-                group.executor.drain(self._timeout or group.timeout, self._abandoned)
+                seconds = self._timeout or group.timeout
+                group.executor.drain(seconds, self._abandoned)
+                if self._rebuilt:
+                    group.executor.drain(seconds, self._abandoned - self._matched_receives())
                 if group.size > 1:
                     group.job.send({"t": "closed", "group": group.key})
         except BaseException as error:
             self._failure = error
+
+    def _matched_receives(self) -> set[Request]:
+        """The unfinished receives whose messages have been sent."""
+        group = self.group
+        receives = {
+            request: calls
+            for request in group.executor.unfinished()
+            if (calls := request.calls()) and all(map(_receives, calls))
+        }
+        sent = group.await_sent_counts({call.peer for each in receives.values() for call in each})
+        matched = {
+            request
+            for request, calls in receives.items()
+            if all(call.number < sent[call.peer] for call in calls)
+        }
+        if len(matched) < len(receives) and any(driver.streams for driver in group.drivers):
+            return set()  # on a stream, one that never ends may hold up the rest
+        return matched
 
     def end(self) -> None:
         """Wait for the other ranks, and release the backends. Raises what the program must know."""
