@@ -58,7 +58,8 @@ def test_elastic_training_loses_rank_0_and_takes_a_replacement(backend):
 def test_a_trainer_pushes_weights_to_servers_started_apart():
     start, address = [sys.executable, EXAMPLES / "push_weights.py"], f"127.0.0.1:{free_port()}"
     lines = [[*start, "server", address]] * 2 + [[*start, "trainer", address, "--servers", 2]]
-    with launched.commands(lines) as job:
+    # They share a log, and an unbuffered print writes a line and its end apart.
+    with launched.commands(lines, {"PYTHONUNBUFFERED": ""}) as job:
         assert not any(job.wait(200)), job.output()
         answers = collections.Counter(job.output().splitlines())
     assert sorted((line.split()[1], count) for line, count in answers.items()) == [
